@@ -1,0 +1,1 @@
+"""Runs the step of `functional.leaf` in place, on many tensors at once. It knows no Ranger maths."""

@@ -1,0 +1,82 @@
+"""Test a new kernel against the eager step: Inductor miscompiles some in-place updates silently."""
+
+import torch
+from torch import Tensor
+
+from ranger_compiled.engine.kernel import SLOTS, Kernel, Variant
+from ranger_compiled.functional import leaf, precision
+from ranger_compiled.ir import lower
+from ranger_compiled.options import Options
+
+# Every branch is taken, and the coefficients are large: a small lr would hide a stale read.
+_LARGE = Options(
+    lr=0.7, beta1=0.6, beta2=0.9, alpha=0.3, weight_decay=0.2, state_dtype=torch.bfloat16
+)
+_CASES = (
+    (1, _LARGE._replace(degenerated_to_sgd=True)),
+    (2, _LARGE._replace(k=2, weight_decouple=False)),
+    (11, _LARGE._replace(maximize=True)),
+    (12, _LARGE),
+)
+_ROWS, _HEIGHT = 6, 3
+
+
+def check(kernel: Kernel) -> None:
+    """Raise if `kernel` disagrees with eager on scratch tensors, narrow or wide."""
+    generator = torch.Generator().manual_seed(0)
+    for width in (1, 37, 2100 // kernel.variant.unit):
+        _check_width(kernel, width * kernel.variant.lanes, generator)
+
+
+def _scratch(variant: Variant, width: int, generator: torch.Generator) -> dict[str, Tensor]:
+    """Return random tensors, with one more row than the kernel may touch."""
+    tensors = {}
+    for name, dtype in variant.slots.items():
+        x = (
+            torch.rand(_ROWS + 1, width, dtype=torch.float64, device="cpu", generator=generator)
+            + 0.5
+        )
+        tensors[name] = (x * 2**-12 if name == "residual" else x).to(dtype)
+    return tensors
+
+
+def _means(variant: Variant, grad: Tensor) -> tuple[Tensor, Tensor]:
+    """Return means as the kernel would be given them, and as they broadcast against `grad`."""
+    if variant.means == "column":
+        return (means := grad[0].to(variant.working_dtype) / 2), means
+    lanes = grad.to(variant.working_dtype).unflatten(1, (-1, variant.lanes))
+    means = lanes.mean(1, keepdim=True)
+    return means, means.expand_as(lanes).flatten(1)
+
+
+def _check_width(kernel: Kernel, units: int, generator: torch.Generator) -> None:
+    variant, device = kernel.variant, kernel.variant.device
+    width, count = units * variant.unit, len(_CASES)
+    before = [_scratch(variant, width, generator) for _ in _CASES]
+    after = [{name: x.to(device, copy=True) for name, x in one.items()} for one in before]
+    means = [_means(variant, one["grad"]) for one in before]
+    given = [mean.to(device) for mean, _ in means]
+    rows = [leaf.coefficients(*case) for case in _CASES]
+
+    table = [*range(count), *(mean.data_ptr() for mean in given)]
+    table += [one[name].data_ptr() if name in one else 0 for name in SLOTS for one in after]
+    tiles = [(0, 0), *((i, row * width) for i in range(count) for row in range(0, _ROWS, _HEIGHT))]
+    coefficients = torch.tensor(rows, dtype=variant.working_dtype, device=device)
+    tables = torch.tensor(tiles, device=device), torch.tensor(table, device=device), coefficients
+    kernel((count, 1, count * _ROWS, _HEIGHT, units, width), tables)
+
+    for old, got, (_, mean), row in zip(before, after, means, coefficients.cpu(), strict=True):
+        stored = {name: x for name, x in old.items() if name != "grad"}
+        wanted = old | leaf.advance(lower.update, stored, old["grad"], mean, row.unbind())
+        wanted = {name: torch.cat([x[:_ROWS], old[name][_ROWS:]]) for name, x in wanted.items()}
+        got = {name: x.cpu() for name, x in got.items()}
+        if "residual" in got:  # only the sum is determined: a last bit can tip the rounding
+            for side in (wanted, got):
+                side["param"] = precision.join(side["param"], side.pop("residual"))
+        for name, x in got.items():
+            tolerance = torch.finfo(x.dtype).eps * (1 if x.dtype.itemsize == 2 else 200)
+            if not torch.allclose(x, wanted[name], rtol=tolerance, atol=tolerance):
+                error = (x - wanted[name]).abs().max()
+                raise RuntimeError(
+                    f"the compiled kernel disagrees with eager on {name}, by {error:.3g}"
+                )

@@ -1,0 +1,89 @@
+"""Check a parameter's tensors before their addresses are trusted, and fit its state to it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ranger_compiled.engine import sharding
+from ranger_compiled.functional import leaf, precision
+from ranger_compiled.options import Options
+
+
+def label(groups: list[dict[str, Any]], index: int, param: Tensor) -> str:
+    """Name a parameter: by the name that it was given, or else by its place."""
+    group = groups[index]
+    place = [*map(id, group["params"])].index(id(param))
+    return (
+        group["param_names"][place]
+        if "param_names" in group
+        else f"parameter {place} of group {index}"
+    )
+
+
+def check_param(param: Tensor, options: Options) -> None:
+    """Raise if `param` cannot be stepped."""
+    precision.state_dtypes(param.dtype, None)
+    if options.use_gc and getattr(param, "_fsdp_flattened", False):
+        raise ValueError(
+            "FullyShardedDataParallel flattens parameters, so the rows that gradient "
+            "centralization needs are gone. Use fully_shard (FSDP2), or pass use_gc=False."
+        )
+
+
+def check_tensors(tensors: dict[str, Tensor], label: str) -> None:
+    """Raise unless the local tensors of one parameter can be read, and all but `grad` written."""
+    param = tensors["param"]
+    for name, x in tensors.items():
+        if x.layout != torch.strided:
+            raise RuntimeError(
+                f"Ranger cannot use sparse tensors, but the {name} of {label} is {x.layout}. "
+                "For an embedding, pass sparse=False."
+            )
+        if (x.shape, x.device, x.is_complex()) != (param.shape, param.device, param.is_complex()):
+            raise RuntimeError(
+                f"{label} is {param.dtype} {tuple(param.shape)} on {param.device}, "
+                f"but its {name} is {x.dtype} {tuple(x.shape)} on {x.device}"
+            )
+        if x.is_contiguous() or name == "grad" or not x.numel():
+            pass
+        elif any(size > 1 and not stride for size, stride in zip(x.shape, x.stride(), strict=True)):
+            raise RuntimeError(
+                f"the {name} of {label} is expanded, so it cannot be written. Clone it."
+            )
+        if x.numel() and not x.untyped_storage().nbytes():
+            raise RuntimeError(f"the memory of the {name} of {label} has been freed")
+
+
+def fitted(state: dict[str, Any], param: Tensor, options: Options, label: str) -> leaf.State:
+    """Return `state` with its buffers on the device and in the dtypes that `param` needs now."""
+    dtypes = precision.state_dtypes(param.dtype, options.state_dtype)
+    if missing := [name for name in ("step", *dtypes) if name != "residual" and name not in state]:
+        raise ValueError(f"the state of {label} is partial: it lacks {', '.join(missing)}")
+    new = {name: x for name, x in state.items() if name != "residual"}
+    for name, dtype in dtypes.items():
+        x = state[name] if name in state else torch.zeros_like(param, dtype=dtype)
+        if (
+            not isinstance(x, Tensor)
+            or x.shape != param.shape
+            or x.is_complex() != param.is_complex()
+        ):
+            found = f"{x.dtype} {tuple(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
+            raise ValueError(
+                f"{label} is {param.dtype} {tuple(param.shape)}, but its {name} is {found}"
+            )
+        if getattr(x, "placements", None) != getattr(param, "placements", None):
+            raise ValueError(
+                f"the {name} of {label} is not sharded as the parameter is. "
+                "Reshard checkpoints with torch.distributed.checkpoint."
+            )
+        new[name] = x.to(sharding.local(param).device, dtype)
+    return new
+
+
+def count(step: Any, label: str) -> int:
+    """Return a step count as an int."""
+    number = step.item() if isinstance(step, Tensor) and step.numel() == 1 else step
+    if not isinstance(number, int | float) or number < 0 or number % 1 != 0:
+        raise ValueError(f"the step of {label} must be a whole number, 0 or more, but is {step!r}")
+    return int(number)

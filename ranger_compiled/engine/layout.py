@@ -1,0 +1,119 @@
+"""How a parameter lies in memory, and how it is cut into rows that a kernel can step."""
+
+import math
+from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ranger_compiled.engine.kernel import ALIGNMENT, Means, Variant
+
+_LONGEST_ROW = 1 << 16  # beyond this, one thread or block is too slow and its sum too inexact
+_FLAT_WIDTHS = (1024, ALIGNMENT)
+
+
+class Layout(NamedTuple):
+    """One parameter's tensors, as the kernels see them."""
+
+    variant: Variant
+    size: int  # in real elements
+    span: int  # elements in a row of memory, or 0 if it is not centred
+    order: tuple[int, ...]  # dimensions, from the outermost in memory
+    staged: tuple[str, ...]  # slots that are not dense in that order, and go through a copy
+
+
+class Piece(NamedTuple):
+    """Consecutive rows of one parameter."""
+
+    offset: int
+    rows: int
+    width: int
+
+
+def is_dense(x: Tensor, order: tuple[int, ...]) -> bool:
+    """Say whether `x` has no gaps or overlaps when its dimensions are taken in `order`."""
+    return x.permute(order).is_contiguous()
+
+
+def memory_order(x: Tensor) -> tuple[int, ...]:
+    """Return the dimensions of `x`, from the largest stride to the smallest."""
+    return tuple(sorted(range(x.ndim), key=x.stride, reverse=True))
+
+
+def describe(tensors: Mapping[str, Tensor], centred: bool, split: bool) -> Layout:
+    """Choose a layout. `split` says that other processes hold parts of each row."""
+    param = tensors["param"]
+    lanes = 2 if param.is_complex() else 1
+    order = memory_order(param)
+    real_order = [d for d in order if param.shape[d] > 1]
+    means: Means = "row" if split else "inline"
+    span = math.prod(param.shape[1:]) * lanes if centred else 0
+    if centred and 0 in real_order[1:]:
+        if real_order[-1] == 0:
+            means, span = "column", param.shape[0] * lanes
+        else:
+            order = tuple(range(param.ndim))
+    if means == "inline" and span > _LONGEST_ROW:
+        means = "row"
+
+    staged = tuple(
+        name
+        for name, x in tensors.items()
+        if not is_dense(x, order)
+        or x.is_conj()
+        or x.is_neg()
+        or x.data_ptr() % (x.element_size() // lanes)
+    )
+    aligned = param.is_cuda and not any(
+        x.data_ptr() % ALIGNMENT for name, x in tensors.items() if name not in staged
+    )
+    dtypes = tuple(x.dtype.to_real() for x in tensors.values())
+    variant = Variant(
+        param.device, dtypes, means, lanes if centred and means != "column" else 1, aligned
+    )
+    return Layout(variant, param.numel() * lanes, span, order, staged)
+
+
+def _cut(offset: int, size: int) -> Iterator[Piece]:
+    """Cut a run of elements into rows of a few standard widths."""
+    for width in _FLAT_WIDTHS:
+        if rows := size // width:
+            yield Piece(offset, rows, width)
+            offset, size = offset + rows * width, size % width
+    if size:
+        yield Piece(offset, 1, size)
+
+
+def pieces(layout: Layout, widths: Collection[int]) -> list[Piece]:
+    """Cover a parameter with rows. One that is not centred prefers `widths`, to share a call."""
+    size, span = layout.size, layout.span
+    if not size:
+        return []
+    if span > _LONGEST_ROW:
+        return [piece for offset in range(0, size, span) for piece in _cut(offset, span)]
+    if span or (size in widths and (span := size)):
+        return [Piece(0, size // span, span)]
+    return list(_cut(0, size))
+
+
+def variant_for(layout: Layout, piece: Piece) -> Variant:
+    """Return the variant that steps `piece`. The block sizes were measured on an H100."""
+    variant = layout.variant
+    if variant.device.type != "cuda":
+        return variant
+    aligned = variant.aligned and not (piece.width % ALIGNMENT or piece.offset % ALIGNMENT)
+    if variant.means != "inline":
+        blocks = {"XBLOCK": 1024 if aligned else 256, "num_warps": 8}
+    elif piece.width <= 128:
+        blocks = {"XBLOCK": 8, "R0_BLOCK": 64 if aligned else 16, "num_warps": 4}
+    elif piece.width <= 1024:
+        blocks = {"XBLOCK": 1, "R0_BLOCK": 256, "num_warps": 2}
+    else:
+        blocks = {"XBLOCK": 1, "R0_BLOCK": 1024, "num_warps": 8}
+    return variant._replace(aligned=aligned, blocks=tuple(blocks.items()))
+
+
+def stage(x: Tensor, order: tuple[int, ...]) -> Tensor:
+    """Return a copy of `x` that is dense in `order`."""
+    return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)

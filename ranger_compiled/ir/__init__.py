@@ -1,0 +1,1 @@
+"""The update as sympy expressions (`spec`), and as functions printed from them (`lower`)."""

@@ -1,0 +1,98 @@
+"""The checkpoint format: tensors and plain values, the same for every device and mode."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ranger_compiled import options
+from ranger_compiled.engine import inputs
+from ranger_compiled.functional import leaf
+from ranger_compiled.optimizer import peers
+
+FORMAT_VERSION = 1
+Group = dict[str, Any]
+
+
+def write(packed: dict[str, Any], groups: list[Group]) -> dict[str, Any]:
+    """Complete what `Optimizer.state_dict` has packed.
+
+    Each trainable parameter gets an entry, at step 0 if need be, because a distributed checkpoint
+    must hold the same buffers as the optimizer that it is loaded into.
+    """
+    states = {}
+    for saved, group in zip(packed["param_groups"], groups, strict=True):
+        settings = options.read(group)
+        saved |= options.Options(
+            *[x.item() if isinstance(x, Tensor) else x for x in settings]
+        ).group()
+        for key, param in zip(saved["params"], group["params"], strict=True):
+            if state := packed["state"].get(key):
+                states[key] = {**state, "step": int(state["step"])}
+            elif param.requires_grad:
+                # Expanded zeros take no room. Shards have to be real.
+                like = param.new_empty(()) if type(param.data) is Tensor else param
+                zeros = leaf.buffers(like, settings.state_dtype)
+                states[key] = {
+                    "step": 0,
+                    **{name: x.expand(param.shape) for name, x in zeros.items()},
+                }
+    return {**packed, "state": states}
+
+
+def read(
+    checkpoint: dict[str, Any], groups: list[Group]
+) -> tuple[list[Group], dict[Tensor, leaf.State]]:
+    """Return the groups, and a private copy of the state. Raise if it does not fit `groups`."""
+    if not {"state", "param_groups"} <= checkpoint.keys():
+        raise ValueError(
+            f"an optimizer checkpoint has 'state' and 'param_groups', but this has {list(checkpoint)[:5]}"
+        )
+    found, wanted = (
+        [len(group["params"]) for group in x] for x in (checkpoint["param_groups"], groups)
+    )
+    if found != wanted:
+        raise ValueError(
+            f"the checkpoint's groups have {found} parameters, but the optimizer's have {wanted}"
+        )
+    keys = {key for group in checkpoint["param_groups"] for key in group["params"]}
+    if strays := checkpoint["state"].keys() - keys:
+        raise ValueError(
+            f"the checkpoint has state for parameters that are in none of its groups: {strays}"
+        )
+    if checkpoint["state"] and not any(checkpoint["state"].values()):
+        raise ValueError(
+            "every state in the checkpoint is empty. To load a flattened one, call get_optimizer_state_dict first."
+        )
+    notice = ""
+    if any("format_version" not in group for group in checkpoint["param_groups"]):
+        checkpoint, notice = peers.convert(checkpoint, groups)
+
+    new_groups, states = [], {}
+    for saved, group in zip(checkpoint["param_groups"], groups, strict=True):
+        if (version := saved.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+            raise ValueError(
+                f"the checkpoint has format version {version!r}, but this release reads version "
+                f"{FORMAT_VERSION}. Upgrade ranger-compiled."
+            )
+        if missing := options.DEFAULTS.keys() - saved.keys():
+            raise ValueError(f"a group in the checkpoint lacks {', '.join(sorted(missing))}")
+        settings = options.read(saved)
+        new_groups.append({**saved, **settings.group(), "format_version": FORMAT_VERSION})
+        for key, param in zip(saved["params"], group["params"], strict=True):
+            if state := checkpoint["state"].get(key):
+                label = f"parameter {key} of the checkpoint"
+                state = inputs.fitted(state, param, settings, label)
+                if step := inputs.count(state["step"], label):
+                    states[param] = {name: _copy(x, param) for name, x in state.items()} | {
+                        "step": step
+                    }
+    peers.announce(notice)
+    return new_groups, states
+
+
+def _copy(value: Any, param: Tensor) -> Any:
+    """Copy a buffer into the parameter's own layout."""
+    if not isinstance(value, Tensor) or value.shape != param.shape:
+        return value
+    return torch.empty_like(param, dtype=value.dtype).copy_(value.detach())

@@ -1,0 +1,264 @@
+"""The optimizer that users hold."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from itertools import compress
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.optim import optimizer as base
+
+from ranger_compiled import options
+from ranger_compiled.engine import inputs, sharding
+from ranger_compiled.engine.runner import Batch, Engine
+from ranger_compiled.functional import leaf
+from ranger_compiled.optimizer import checkpoint, traced
+
+if TYPE_CHECKING:
+    from ranger_compiled.explain.report import Report
+
+_DEFAULT = options.DEFAULTS
+
+
+class _States(defaultdict[Tensor, Any]):
+    def __bool__(self) -> bool:
+        """`torch.distributed.checkpoint` fills a falsy state by a dummy step, which would count."""
+        return True
+
+
+class Ranger(torch.optim.Optimizer):
+    """RAdam with Lookahead and gradient centralization (GC), in fused kernels.
+
+    With the defaults, the weights first move at step 6: until then the moments warm up.
+
+    Args:
+        params: parameters, named parameters, or dicts that define groups.
+        lr: the learning rate, a number or a one-element tensor.
+        betas: the decay rates of the two moments.
+        alpha: how far the slow weights move towards the weights at a sync.
+        k: the number of steps from one sync to the next.
+        n_sma_threshold: the value of ρ_t from which steps are rectified.
+        degenerated_to_sgd: take momentum SGD steps before that, instead of none.
+        weight_decay: the strength of weight decay.
+        weight_decouple: shrink the weights, instead of adding to the gradient.
+        fixed_decay: do not scale decoupled decay by `lr`.
+        use_gc: subtract from each row of a gradient its mean.
+        gc_conv_only: do so only for parameters of four or more dimensions.
+        eps: added to the root of the second moment.
+        maximize: ascend instead of descending.
+        state_dtype: `torch.bfloat16` halves the state, and rounds it stochastically.
+        seed: seeds that rounding.
+        compile: None compiles if it can and warns if not, True raises if not, False is eager.
+        capturable: keep the step counts on the device, so that a CUDA graph can hold `step()`.
+    """
+
+    def __init__(
+        self,
+        params: base.ParamsT,
+        lr: float | Tensor = _DEFAULT["lr"],
+        betas: tuple[float, float] | list[float] = _DEFAULT["betas"],
+        alpha: float = _DEFAULT["alpha"],
+        k: int = _DEFAULT["k"],
+        n_sma_threshold: float = _DEFAULT["n_sma_threshold"],
+        degenerated_to_sgd: bool = _DEFAULT["degenerated_to_sgd"],
+        weight_decay: float = _DEFAULT["weight_decay"],
+        weight_decouple: bool = _DEFAULT["weight_decouple"],
+        fixed_decay: bool = _DEFAULT["fixed_decay"],
+        use_gc: bool = _DEFAULT["use_gc"],
+        gc_conv_only: bool = _DEFAULT["gc_conv_only"],
+        eps: float = _DEFAULT["eps"],
+        maximize: bool = _DEFAULT["maximize"],
+        *,
+        state_dtype: torch.dtype | None = _DEFAULT["state_dtype"],
+        seed: int = _DEFAULT["seed"],
+        compile: bool | None = None,
+        capturable: bool = False,
+    ) -> None:
+        given = {name: value for name, value in locals().items() if name in _DEFAULT}
+        if compile not in (None, True, False):
+            raise ValueError(f"compile must be None, True or False, but is {compile!r}")
+        if capturable not in (True, False):
+            raise ValueError(f"capturable must be True or False, but is {capturable!r}")
+        defaults = options.parse(given).group() | {"format_version": checkpoint.FORMAT_VERSION}
+        super().__init__(params, defaults)
+        self.state = _States(dict)
+        self._start(None if compile is None else bool(compile), capturable)
+
+    def _start(self, compile: bool | None, capturable: bool) -> None:
+        self._engine = Engine(compile, capturable)
+        self._handle = traced.register(self)
+        self._showing_slow_weights = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "modes": (self._engine.compile, self._engine.capturable)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if modes := state.pop("modes", None):  # absent when `load_state_dict` calls this
+            self._start(*modes)
+        super().__setstate__({**state, "state": _States(dict, state["state"])})
+        del self.defaults["differentiable"]
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group, whose options override the optimizer's. A bad one is not added."""
+        super().add_param_group(param_group)
+        group = self.param_groups.pop()
+        group |= options.parse({name: group[name] for name in _DEFAULT}).group()
+        settings = options.read(group)
+        if len(set(group["params"])) != len(group["params"]):
+            raise ValueError("a parameter is in this group twice. List each one once.")
+        for param in group["params"]:
+            if param.requires_grad:
+                inputs.check_param(param, settings)
+        self.param_groups.append(group)
+
+    def _step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        groups = self.param_groups
+        if torch.compiler.is_compiling() and not any(
+            sharding.is_sharded(p) for x in groups for p in x["params"]
+        ):
+            traced.step(groups, self._handle)
+        else:
+            self._update(groups)
+        return loss
+
+    _step_with_hooks = torch.optim.Optimizer.profile_hook_step(_step)
+
+    def step(self, *args: Any, **kwargs: Any) -> Any:
+        """Take one step. If a `closure` is given, call it first and return its result."""
+        # torch's wrapper costs as much as a small model's step, so it is used only when needed.
+        watched = (
+            self._optimizer_step_pre_hooks
+            or self._optimizer_step_post_hooks
+            or base._global_optimizer_pre_hooks
+            or base._global_optimizer_post_hooks
+            or torch.autograd.profiler._is_profiler_enabled
+        )
+        return self._step_with_hooks(*args, **kwargs) if watched else self._step(*args, **kwargs)
+
+    step.hooked = True  # type: ignore[attr-defined]
+    # A scheduler's own wrapper would break the graph. In return, `_update` sets `_opt_called`.
+    step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
+
+    @torch.compiler.disable
+    def _update(
+        self,
+        groups: list[dict[str, Any]],
+        traced: Mapping[int, tuple[Tensor, Tensor]] | None = None,
+    ) -> None:
+        """Step with the options in `groups`. A graph passes its own (param, grad) by position."""
+        self._opt_called = True
+        if self._showing_slow_weights:
+            raise RuntimeError("step() cannot run inside slow_weights(): the step would be lost")
+        if (
+            self._engine.capturable
+            and torch.cuda.is_initialized()
+            and torch.cuda.is_current_stream_capturing()
+        ):
+            for group in groups:
+                if isinstance(group["lr"], Tensor) and group["lr"].is_cpu:
+                    raise RuntimeError("replays cannot follow an lr on the CPU. Put it on the GPU.")
+        settings = [options.read(group) for group in groups]
+        params = keys = [param for group in groups for param in group["params"]]
+        owners = [i for i, group in enumerate(groups) for _ in group["params"]]
+        if traced is None:
+            grads = [param.grad for param in keys]
+        else:
+            params, grads = map(
+                list, zip(*[traced.get(i, (key, None)) for i, key in enumerate(keys)], strict=True)
+            )
+        states: list[Any] = list(map(self.state.get, keys))
+        new = {}
+        if not all(states):
+            for i, state in enumerate(states):
+                if not state and grads[i] is not None:
+                    buffers = leaf.buffers(keys[i], settings[owners[i]].state_dtype)
+                    states[i] = new[keys[i]] = {"step": 0, **buffers}
+            keys, params, grads, owners, states = (
+                [*compress(column, states)] for column in (keys, params, grads, owners, states)
+            )
+        self._engine.step(
+            Batch(
+                params,
+                grads,
+                states,
+                owners,
+                settings,
+                lambda i: inputs.label(groups, owners[i], keys[i]),
+            )
+        )
+        self.state.update(new)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return a checkpoint, which `torch.load(..., weights_only=True)` can read back."""
+        if not any(self.state.values()):  # a distributed checkpoint is loaded into these buffers
+            for group in self.param_groups:
+                for param in group["params"]:
+                    if param.requires_grad:
+                        self.state[param] = {"step": 0, **leaf.buffers(param, group["state_dtype"])}
+        with self.register_state_dict_post_hook(
+            lambda _, packed: checkpoint.write(packed, self.param_groups), prepend=True
+        ):
+            return super().state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load a checkpoint of ours or of another Ranger. If it does not fit, nothing changes."""
+        # The base class would cast the state to the parameters' dtypes, so it gets only the
+        # groups. Working through hooks keeps the user's own hooks on either side of the load.
+        states: dict[Tensor, leaf.State] = {}
+        rates = [group["lr"] for group in self.param_groups]
+
+        def before(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
+            groups, loaded = checkpoint.read(saved, self.param_groups)
+            states.update(loaded)
+            return {"state": {}, "param_groups": groups}
+
+        def after(_: Any) -> None:
+            self.state.update(states)
+            for group, lr in zip(self.param_groups, rates, strict=True):
+                if isinstance(lr, Tensor):  # schedulers and graphs hold on to this tensor
+                    group["lr"] = lr.fill_(group["lr"])
+
+        with (
+            self.register_load_state_dict_pre_hook(before),
+            self.register_load_state_dict_post_hook(after, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def _stepped(self) -> list[tuple[Tensor, leaf.State]]:
+        return [(p.detach(), state) for p, state in self.state.items() if state and state["step"]]
+
+    @contextlib.contextmanager
+    def slow_weights(self) -> Iterator[None]:
+        """Put the slow weights into the model for the length of a `with` block."""
+        stepped = self._stepped()
+        fast = [param.clone() for param, _ in stepped]
+        was_showing, self._showing_slow_weights = self._showing_slow_weights, True
+        try:
+            for param, state in stepped:
+                param.copy_(state["slow_buffer"])
+            yield
+        finally:
+            for (param, _), weights in zip(stepped, fast, strict=True):
+                param.copy_(weights)
+            self._showing_slow_weights = was_showing
+
+    def reset_slow_weights(self) -> None:
+        """Set the slow weights to the weights. Call it after loading or pruning in mid-run."""
+        if self._showing_slow_weights:
+            raise RuntimeError("reset_slow_weights() cannot run inside slow_weights()")
+        for param, state in self._stepped():
+            state["slow_buffer"].copy_(param)
+            if "residual" in state:
+                state["residual"].zero_()
+
+    def explain(self) -> "Report":
+        """Report what `step()` runs: formulas, graphs and kernels. It changes nothing."""
+        from ranger_compiled.explain.report import Report
+
+        return Report(self.param_groups, self.state, self._engine.compile)

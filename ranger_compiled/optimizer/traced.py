@@ -1,0 +1,73 @@
+"""The step inside a user's `torch.compile`: one opaque op that calls the same engine.
+
+Tracing the update would take many seconds for each model, and give slower kernels. The state and
+the counts stay out of the graph, so neither warm-up nor a sync makes it recompile.
+"""
+
+import itertools
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ranger_compiled import options
+
+if TYPE_CHECKING:
+    from ranger_compiled.optimizer.ranger import Ranger
+
+_optimizers: "weakref.WeakValueDictionary[int, Ranger]" = weakref.WeakValueDictionary()
+_handles = itertools.count()
+
+
+def register(optimizer: "Ranger") -> int:
+    """Return the number by which a graph refers to `optimizer`."""
+    handle = next(_handles)
+    _optimizers[handle] = optimizer
+    return handle
+
+
+def _run(
+    params: list[Tensor],
+    grads: list[Tensor],
+    reals: list[Tensor],
+    handle: int,
+    positions: list[int],
+) -> None:
+    optimizer = _optimizers[handle]
+    groups, values = [], iter(reals)
+    for group in optimizer.param_groups:
+        now = dict(zip(options.REAL, values, strict=False))
+        groups.append({**group, **now, "betas": (now["beta1"], now["beta2"])})
+    optimizer._update(groups, dict(zip(positions, zip(params, grads, strict=True), strict=True)))
+
+
+_library = torch.library.Library("ranger_compiled", "FRAGMENT")
+_library.define(
+    "step(Tensor(a!)[] params, Tensor[] grads, Tensor[] reals, SymInt handle, int[] positions) -> ()",
+    tags=[torch.Tag.cudagraph_unsafe],  # the counts advance on the host
+)
+_library.impl("step", _run, "CompositeExplicitAutograd")
+torch.library.register_fake("ranger_compiled::step", lambda *_: None)
+
+
+def step(groups: list[dict[str, Any]], handle: int) -> None:
+    """Record a step in the graph that is being traced."""
+    params = [param for group in groups for param in group["params"]]
+    positions = [i for i, param in enumerate(params) if param.grad is not None]
+    params = [params[i] for i in positions]
+    reals = []
+    for group in groups:
+        # These go through the graph because Dynamo defers writes to a group until after it.
+        named = {**group, "beta1": group["betas"][0], "beta2": group["betas"][1]}
+        for name in options.REAL:
+            x = named[name]
+            reals.append(
+                x
+                if isinstance(x, Tensor)
+                else torch.ones((), dtype=torch.float64, device="cpu") * x
+            )
+    with torch.no_grad():
+        torch.ops.ranger_compiled.step(
+            params, [param.grad for param in params], reals, handle, positions
+        )
