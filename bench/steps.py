@@ -1,0 +1,185 @@
+"""The time of `optimizer.step()`. Each section yields the rows of one table."""
+
+import functools
+import math
+import statistics
+import time
+
+import pytorch_optimizer
+import torch
+
+from bench.timing import PEERS, Run, adamw, checked, interleave, ours
+from bench.workloads import OTHERS, SHAPES, TARGETED
+
+# class of workload: (least speed-up over the peer, most time against AdamW)
+TARGETS = {"large": (2, 1.15), "middle": (3, 1.0), "many small": (6, 0.5), "mlp": (3, 0.75)}
+
+
+def bytes_per_element(dtype=torch.float32, state_dtype=None):
+    """What a step must move on average: θ, m, v and any residual twice, g once, φ on syncs."""
+    state = (state_dtype or torch.float32).itemsize
+    residual = 8 if dtype.itemsize == 2 and not state_dtype else 0
+    return 3 * dtype.itemsize + 4 * state + residual + 2 * state / 6
+
+
+def elements(name):
+    return sum(map(math.prod, SHAPES[name]))
+
+
+def bandwidth_probe(device):
+    """Return a timer of a large stream through memory, and the bytes that it moves."""
+    source = torch.rand(1 << (28 if device == "cuda" else 26), device=device)
+    target = source.clone()
+
+    def seconds():
+        torch.get_device_module(device).synchronize()
+        start = time.perf_counter()
+        for _ in range(4):  # a CPU copy also reads its target, so there the stream is in place
+            target.copy_(source) if device == "cuda" else target.add_(source)
+        torch.get_device_module(device).synchronize()
+        return (time.perf_counter() - start) / 4
+
+    return seconds, source.nbytes * (2 if device == "cuda" else 3)
+
+
+def cpu_step(device):
+    """Ours against the fastest peer and fused AdamW"""
+    probe, probe_bytes = bandwidth_probe(device)
+    speed_ups = []
+    for name, (shapes, kind) in (TARGETED | OTHERS).items():
+        runs = {"ours": checked(ours, shapes, device)}
+        runs |= {key: Run(make, shapes, device) for key, make in {"AdamW": adamw, **PEERS}.items()}
+        cycles = {key: run.cycle for key, run in runs.items()}
+        ms = interleave(cycles | ({"probe": probe} if kind == "large" else {}))
+        peer = min(ms[key] for key in PEERS)
+        floor = elements(name) * bytes_per_element() / probe_bytes * ms.get("probe", math.nan)
+        speed_ups += [peer / ms["ours"]] * (name in TARGETED)
+        yield {
+            "workload": name,
+            "ms": ms["ours"],
+            "x faster than peer": peer / ms["ours"],
+            "at least": TARGETS[kind][0],
+            "time / AdamW": ms["ours"] / ms["AdamW"],
+            "at most": TARGETS[kind][1],
+            "time / memory floor": ms["ours"] / floor if kind == "large" else "",
+            "kernel calls": len(runs["ours"].optimizer._engine._plan.calls),
+        }
+        del runs, cycles
+    mean = statistics.geometric_mean(speed_ups)
+    yield {
+        "workload": "Geometric mean of the first nine",
+        "x faster than peer": mean,
+        "at least": 3.5,
+    }
+
+
+def gpu_step(device):
+    """Ours against the fastest eager peer and fused AdamW, queued (events) and alone (wall clock)"""
+    probe, probe_bytes = bandwidth_probe(device)
+    names = "GPT-2", "1B decoder", "ResNet-50", "MobileNetV2", "LoRA r=8", "500 tiny", *OTHERS
+    for name, dtype in [(x, torch.float32) for x in names] + [
+        (x, torch.bfloat16) for x in names[:2]
+    ]:
+        timers = {"probe": probe}
+        for key, make in {
+            "ours": ours,
+            "AdamW": adamw,
+            "peer": PEERS["pytorch_optimizer, foreach"],
+        }.items():
+            if name == "1B decoder":
+                torch.cuda.empty_cache()
+            run = (checked if key == "ours" else Run)(make, SHAPES[name], device, dtype=dtype)
+            timers |= {key: run.queued_cycle, f"{key} alone": run.cycle}
+        ms = interleave(timers, seconds=1)
+        floor = elements(name) * bytes_per_element(dtype) / probe_bytes * ms["probe"]
+        yield {
+            "workload": name + " bf16" * (dtype == torch.bfloat16),
+            "ms": ms["ours"],
+            "% of copy bandwidth": 100 * floor / ms["ours"],
+            "time / AdamW": ms["ours"] / ms["AdamW"],
+            "x faster than peer": ms["peer"] / ms["ours"],
+            "alone: ms": ms["ours alone"],
+            "alone: time / AdamW": ms["ours alone"] / ms["AdamW alone"],
+            "alone: x faster": ms["peer alone"] / ms["ours alone"],
+        }
+        del timers, run
+
+
+def step(device):
+    """A step, against the fastest other Ranger and fused AdamW"""
+    return (gpu_step if device == "cuda" else cpu_step)(device)
+
+
+def compiled_peer(device, names=("GPT-2", "ResNet-50", "MobileNetV2", "LoRA r=8", "500 tiny")):
+    """Against pytorch_optimizer's own compiled mode, which takes minutes to start"""
+
+    def peer(params):
+        model = torch.nn.ParameterList(params)
+        params[:] = model
+        return pytorch_optimizer.create_optimizer(model, "ranger", foreach=True, compile=True)
+
+    for name in names:
+        torch.compiler.reset()
+        runs = {
+            "ours": checked(ours, SHAPES[name], device),
+            "peer": Run(peer, SHAPES[name], device),
+        }
+        ms = interleave(
+            {key: run.queued_cycle if run.cuda else run.cycle for key, run in runs.items()}, 2
+        )
+        yield {"workload": name, "ms": ms["ours"], "x faster than peer": ms["peer"] / ms["ours"]}
+
+
+def _in_groups(params, **options):
+    return ours([{"params": params[i::50], "lr": 1e-3 * 0.98**i} for i in range(50)], **options)
+
+
+def variants(device):
+    """Time against the plain case (bf16: per byte moved)"""
+    half = {"dtype": torch.bfloat16}
+    cases = {
+        "plain": (ours, {}),
+        "bf16": (ours, half),
+        "bf16 state": (functools.partial(ours, state_dtype=torch.bfloat16), half),
+        "channels_last": (ours, {"channels_last": True}),
+        "weight decay": (functools.partial(ours, weight_decay=0.01), {}),
+        "50 groups": (_in_groups, {}),
+        "OneCycleLR": (
+            ours,
+            {"after": lambda x: torch.optim.lr_scheduler.OneCycleLR(x, 0.01, 10**6).step},
+        ),
+        "a third None": (ours, {"missing": True}),
+    }
+    for name in ("ResNet-50", "MobileNetV2", "500 tiny"):
+        runs = {
+            key: checked(make, SHAPES[name], device, **how) for key, (make, how) in cases.items()
+        }
+        ms = interleave({key: run.cycle for key, run in runs.items()}, 4 if device == "cpu" else 1)
+        row = {key: value / ms["plain"] for key, value in ms.items() if key != "plain"}
+        row["bf16"] *= bytes_per_element() / bytes_per_element(torch.bfloat16)
+        row["bf16 state / bf16"] = row.pop("bf16 state") * ms["plain"] / ms["bf16"]
+        yield {"workload": name, **row}
+
+
+def eager(device):
+    """compile=False, against the fastest peer"""
+    for name in ("ResNet-50", "MobileNetV2", "LoRA r=8", "500 tiny", "MLP"):
+        runs = {key: Run(make, SHAPES[name], device) for key, make in PEERS.items()}
+        runs["ours"] = checked(functools.partial(ours, compile=False), SHAPES[name], device)
+        ms = interleave({key: run.cycle for key, run in runs.items()})
+        yield {
+            "workload": name,
+            "ms": ms["ours"],
+            "time / peer": ms["ours"] / min(ms[x] for x in PEERS),
+        }
+
+
+def growth(device):
+    """Time at ten times the size"""
+    pairs = {
+        "10x the tensors (tiny)": (SHAPES["500 tiny"], SHAPES["5,000 tiny"]),
+        "10x the elements (25M to 250M)": ([(1000, 2500)] * 10, [(10000, 2500)] * 10),
+    }
+    for name, pair in pairs.items():
+        ms = interleave({i: checked(ours, shapes, device).cycle for i, shapes in enumerate(pair)})
+        yield {"growth": name, "time ratio": ms[1] / ms[0]}
