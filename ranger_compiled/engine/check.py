@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ranger_compiled.engine.kernel import SLOTS, Kernel, Variant
+from ranger_compiled.engine.kernel import Kernel, Variant
 from ranger_compiled.functional import leaf, precision
 from ranger_compiled.ir import lower
 from ranger_compiled.options import Options
@@ -12,12 +12,8 @@ from ranger_compiled.options import Options
 _LARGE = Options(
     lr=0.7, beta1=0.6, beta2=0.9, alpha=0.3, weight_decay=0.2, state_dtype=torch.bfloat16
 )
-_CASES = (
-    (1, _LARGE._replace(degenerated_to_sgd=True)),
-    (2, _LARGE._replace(k=2, weight_decouple=False)),
-    (11, _LARGE._replace(maximize=True)),
-    (12, _LARGE),
-)
+_USUAL = (11, _LARGE._replace(maximize=True)), (13, _LARGE._replace(weight_decouple=False))
+_UNUSUAL = (1, _LARGE._replace(degenerated_to_sgd=True)), (2, _LARGE._replace(k=2)), (12, _LARGE)
 _ROWS, _HEIGHT = 6, 3
 
 
@@ -44,26 +40,30 @@ def _means(variant: Variant, grad: Tensor) -> tuple[Tensor, Tensor]:
     """Return means as the kernel would be given them, and as they broadcast against `grad`."""
     if variant.means == "column":
         return (means := grad[0].to(variant.working_dtype) / 2), means
-    lanes = grad.to(variant.working_dtype).unflatten(1, (-1, variant.lanes))
-    means = lanes.mean(1, keepdim=True)
-    return means, means.expand_as(lanes).flatten(1)
+    parts = grad.to(variant.working_dtype).unflatten(1, (variant.pack, -1, variant.lanes))
+    means = parts.mean(2, keepdim=True)
+    return means, means.expand_as(parts).flatten(1)
 
 
 def _check_width(kernel: Kernel, units: int, generator: torch.Generator) -> None:
     variant, device = kernel.variant, kernel.variant.device
-    width, count = units * variant.unit, len(_CASES)
-    before = [_scratch(variant, width, generator) for _ in _CASES]
+    cases = _USUAL if variant.usual else _USUAL + _UNUSUAL
+    width, count = units * variant.unit, len(cases)
+    before = [_scratch(variant, width, generator) for _ in cases]
     after = [{name: x.to(device, copy=True) for name, x in one.items()} for one in before]
     means = [_means(variant, one["grad"]) for one in before]
     given = [mean.to(device) for mean, _ in means]
-    rows = [leaf.coefficients(*case) for case in _CASES]
+    rows = [leaf.coefficients(*case) for case in cases]
 
-    table = [*range(count), *(mean.data_ptr() for mean in given)]
-    table += [one[name].data_ptr() if name in one else 0 for name in SLOTS for one in after]
+    columns = [list(range(count)), [mean.data_ptr() for mean in given]]
+    columns += [[one[name].data_ptr() for one in after] for name in variant.slots]
+    table = [
+        [x >> shift for x in column] for column, shift in zip(columns, variant.shifts, strict=False)
+    ]
     tiles = [(0, 0), *((i, row * width) for i in range(count) for row in range(0, _ROWS, _HEIGHT))]
     coefficients = torch.tensor(rows, dtype=variant.working_dtype, device=device)
     tables = torch.tensor(tiles, device=device), torch.tensor(table, device=device), coefficients
-    kernel((count, 1, count * _ROWS, _HEIGHT, units, width), tables)
+    kernel((count, 1, len(tiles) - 1, _HEIGHT, units, width), tables)
 
     for old, got, (_, mean), row in zip(before, after, means, coefficients.cpu(), strict=True):
         stored = {name: x for name, x in old.items() if name != "grad"}

@@ -1,6 +1,5 @@
 """Advance the step counts, and find the coefficients of each cohort of parameters."""
 
-from array import array
 from collections.abc import Sequence
 from itertools import compress, groupby
 from typing import Any
@@ -39,7 +38,7 @@ def on_device(
     if isinstance(counts[0], Tensor):
         t = torch.stack([count.to(device) for count in counts]) + 1
     else:
-        t = upload(array("q", counts), torch.int64, device) + 1
+        t = upload(torch.tensor(counts, device="cpu"), device) + 1
     runs = [(group, len(list(members))) for group, members in groupby(groups)]
     parts = zip(runs, t.split([length for _, length in runs]), strict=True)
     rows = [leaf.tensor_coefficients(part, options[group]) for (group, _), part in parts]

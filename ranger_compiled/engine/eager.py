@@ -1,18 +1,20 @@
 """The same step without a compiler. Small tensors are packed and large ones cut, to fit the cache."""
 
+import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ranger_compiled.engine.kernel import SLOTS
 from ranger_compiled.functional import leaf
+from ranger_compiled.functional.precision import working_dtype
 from ranger_compiled.ir import lower
 
-_BLOCK = {"cpu": 1 << 18}  # elements
-_ACCELERATOR_BLOCK = 1 << 22
+# In elements: the most to step at once, and the largest tensor that is worth packing.
+_CPU_SIZES = 1 << 18, 1 << 11
+_ACCELERATOR_SIZES = 1 << 22, 1 << 19
 
 
 class Work(NamedTuple):
@@ -25,78 +27,68 @@ class Work(NamedTuple):
     alone: bool  # it must not be packed with others
 
 
-def _step(
-    tensors: dict[str, Tensor], centred: bool, mean: Tensor | None, row: Any
-) -> dict[str, Tensor]:
+@functools.lru_cache(maxsize=64)
+def _update_for(row: tuple[float, ...], centred: bool) -> Callable[..., Any]:
+    known = [int(x) if x in (0, 1) else None for x in row[:-1]]
+    return lower.eager_update((None if centred else 0, *known))
+
+
+def _step(tensors: dict[str, Tensor], centred: bool, mean: Tensor | None, row: Any) -> None:
     grad = tensors["grad"]
     if centred and mean is None:
         mean = leaf.row_means(leaf.row_sums(grad), math.prod(grad.shape[1:]))
     if isinstance(row, Tensor):
-        update, row = lower.update, row.to(leaf.precision.working_dtype(grad.dtype)).unbind()
+        update, row = lower.update, row.to(grad.device, working_dtype(grad.dtype)).unbind()
     else:
-        known = (None if centred else 0, *[int(x) if x in (0, 1) else None for x in row[:-1]])
-        update = lower.folded_update(known)
-    stored = {name: leaf.as_real(x) for name, x in tensors.items() if name != "grad"}
-    new = leaf.advance(update, stored, leaf.as_real(grad), mean, row)
-    # A result can be another slot's old value, so that one is written last.
-    return {
-        name: x.clone() if any(x is old for old in stored.values()) else x
-        for name, x in new.items()
-    }
+        update = _update_for(row, centred)
+    if grad.is_complex():
+        tensors = {name: leaf.as_real(x) for name, x in tensors.items()}
+    stored = {name: x for name, x in tensors.items() if name != "grad"}
+    new = leaf.advance(update, stored, tensors["grad"], mean, row)
+    for name, x in reversed(new.items()):  # a buffer's result can be the old weights themselves
+        if x is not stored[name]:
+            stored[name].copy_(x)
 
 
-def _step_in_blocks(work: Work, names: Sequence[str], row: Any, block: int) -> None:
-    columns = [work.tensors[name] for name in names] + ([] if work.mean is None else [work.mean])
-    parts: Iterable[Sequence[Tensor]] = [columns]
-    if (size := columns[0].numel()) > block:
-        height = max(1, block * len(columns[0]) // size)
-        parts = zip(*[x.split(height) for x in columns], strict=True)
-    for part in parts:
-        tensors = dict(zip(names, part, strict=False))
-        mean = None if work.mean is None else part[-1]
-        for name, x in _step(tensors, work.centred, mean, row).items():
-            leaf.as_real(tensors[name]).copy_(x)
+def _step_in_blocks(work: Work, row: Any, block: int) -> None:
+    param = work.tensors["param"]
+    if param.numel() <= block:
+        return _step(work.tensors, work.centred, work.mean, row)
+    height = max(1, block * len(param) // param.numel())
+    for start in range(0, len(param), height):
+        rows = slice(start, start + height)
+        mean = None if work.mean is None else work.mean[rows]
+        _step({name: x[rows] for name, x in work.tensors.items()}, work.centred, mean, row)
 
 
-def _step_packed(pack: Sequence[Work], names: Sequence[str], row: Any) -> None:
-    columns = {name: [work.tensors[name] for work in pack] for name in names}
+def _step_packed(pack: Sequence[Work], row: Any) -> None:
+    columns = {name: [work.tensors[name] for work in pack] for name in pack[0].tensors}
     heights = [x.shape[0] for x in columns["param"]]
     packed = {name: torch.cat(column) for name, column in columns.items()}
-    for name, x in _step(packed, pack[0].centred, None, row).items():
-        torch._foreach_copy_(columns[name], x.split_with_sizes(heights))
+    _step(packed, pack[0].centred, None, row)
+    for name in packed.keys() - {"grad"}:
+        torch._foreach_copy_(columns[name], packed[name].split_with_sizes(heights))
 
 
 @torch.no_grad()
-def step(works: Iterable[Work], rows: Sequence[Any]) -> None:
+def step(works: Iterable[Work], rows: Any) -> None:
     """Step each of `works` in place. `rows` has the coefficients of each cohort."""
     packs: dict[Any, list[Work]] = {}
-    for i, work in enumerate(works):
-        param = work.tensors["param"]
-        alone = work.alone or work.mean is not None or not param.ndim or param.is_complex()
-        dtypes = param.dtype, work.tensors["grad"].dtype
-        key = i if alone else (work.cohort, work.centred, param.shape[1:], param.device, dtypes)
-        packs.setdefault(key, []).append(work)
-
-    for similar in packs.values():
-        row, tensors = rows[similar[0].cohort], similar[0].tensors
-        block = _BLOCK.get(tensors["param"].device.type, _ACCELERATOR_BLOCK)
-        idle = (
-            []
-            if isinstance(row, Tensor)
-            else [x for x, i in lower.NEEDED_WHEN.items() if not row[i]]
-        )
-        names = [name for name in SLOTS if name in tensors and name not in idle]
-        pack: list[Work] = []
-        room = block
-        for work in similar:
-            size = work.tensors["param"].numel()
-            if size > block // 8 or len(similar) == 1:
-                _step_in_blocks(work, names, row, block)
-                continue
-            if size > room:
-                _step_packed(pack, names, row)
-                pack, room = [], block
-            pack.append(work)
-            room -= size
-        if pack:
-            _step_packed(pack, names, row)
+    for work in works:
+        tensors, row = work.tensors, rows[work.cohort]
+        for name, index in lower.NEEDED_WHEN.items():
+            if type(row) is tuple and not row[index]:
+                del tensors[name]
+        param = tensors["param"]
+        block, small = _CPU_SIZES if param.is_cpu else _ACCELERATOR_SIZES
+        if work.alone or work.mean is not None or not param.ndim or param.numel() > small:
+            _step_in_blocks(work, row, block)
+        else:
+            kind = param.shape[1:], param.device, param.dtype, tensors["grad"].dtype
+            packs.setdefault((work.cohort, block // small, kind), []).append(work)
+    for (cohort, most, _), similar in packs.items():
+        if len(similar) == 1:
+            _step(similar[0].tensors, similar[0].centred, None, rows[cohort])
+            continue
+        for start in range(0, len(similar), most):
+            _step_packed(similar[start : start + most], rows[cohort])

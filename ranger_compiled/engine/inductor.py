@@ -41,6 +41,7 @@ _OPTIONS = {
     "triton.cudagraphs": False,
     "cpp_wrapper": False,
     "cpp.dynamic_threads": True,
+    "cpp.enable_unsafe_math_opt_flag": False,  # it would undo `precision`'s rounding
     "compile_threads": 1,  # a pool takes longer to start than one kernel takes to build
 }
 

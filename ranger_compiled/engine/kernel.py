@@ -5,7 +5,8 @@ address 0, and looks up where each row is. So one call steps any number of tenso
 the same width, and nothing is copied to bring them together. There are three tables:
 
     tiles         (leaf, offset) for each run of `height` rows; the offset counts elements
-    table         a column of cohorts, one of means, then one of addresses for each of SLOTS
+    table         a column of cohorts, one of means, then one of addresses for each of SLOTS;
+                  an address counts elements of its own dtype
     coefficients  a row for each cohort: the leaves that share a step count and options
 """
 
@@ -22,6 +23,7 @@ from ranger_compiled.ir import lower
 SLOTS = ("grad", *lower.STORED, "residual")
 COLUMNS = ("cohort", "mean", *SLOTS)
 ROW_LENGTH = len(lower.COEFFICIENTS) + 1
+LONGEST_ROW = 1 << 16  # beyond this, one thread or block is too slow and its sum too inexact
 ALIGNMENT = 16  # elements in an aligned row's unit, and bytes in an aligned address's
 
 # With "inline", the kernel sums each row itself, and centres those whose `mean` entry is not 0.
@@ -37,6 +39,8 @@ class Variant(NamedTuple):
     dtypes: tuple[torch.dtype, ...]  # real, in the order of SLOTS; the residual may be absent
     means: Means = "inline"
     lanes: int = 1  # 2 where real and imaginary parts alternate
+    pack: int = 1  # how many narrow rows share one pass of the inner loop
+    usual: bool = False  # assumes `lower.USUAL`, so it has no branches and no slow weights
     aligned: bool = False  # lets Triton use wide loads
     blocks: tuple[tuple[str, int], ...] = ()  # Triton's launch configuration
 
@@ -49,13 +53,21 @@ class Variant(NamedTuple):
         return precision.working_dtype(self.slots["param"])
 
     @property
+    def shifts(self) -> list[int]:
+        """For each of COLUMNS, the right shift that turns an address in bytes into an entry."""
+        means = 1 if self.means == "inline" else self.working_dtype.itemsize
+        sizes = [1, means, *(dtype.itemsize for dtype in self.dtypes), 4][: len(COLUMNS)]
+        return [size.bit_length() - 1 for size in sizes]
+
+    @property
     def unit(self) -> int:
         """What the `width` argument counts in, so that the compiler sees the alignment."""
-        return ALIGNMENT if self.aligned else 1
+        return ALIGNMENT if self.aligned else self.pack
 
     def __str__(self) -> str:
         dtypes = "/".join(str(x).removeprefix("torch.") for x in dict.fromkeys(self.dtypes))
         words = [str(self.device), dtypes, "complex" * (self.lanes > 1), f"{self.means} means"]
+        words += [f"{self.pack} rows at once" * (self.pack > 1), "usual steps" * self.usual]
         words += ["aligned" * self.aligned, *(f"{name}={size}" for name, size in self.blocks)]
         return ", ".join(filter(None, words))
 
@@ -68,7 +80,7 @@ def _memories(variant: Variant) -> dict[str, torch.dtype]:
     """Reads and writes take separate views of memory, or Inductor would copy between them."""
     readers = {_reader(dtype): dtype for dtype in (*variant.dtypes, variant.working_dtype)}
     writers = {f"write_{name}": dtype for name, dtype in variant.slots.items() if name != "grad"}
-    return readers | writers
+    return readers | writers | {"noise": torch.float32}
 
 
 def _step_rows(
@@ -76,67 +88,77 @@ def _step_rows(
     *,
     leaves: int,
     first: int,
-    rows: int,
+    count: int,
     height: int,
-    width: int,
+    units: int,
     span: int,
     **memory: Tensor,
 ) -> tuple[()]:
+    """Step `count` tiles from the `first`. Values are laid out as (tile, row, column)."""
     from ranger_compiled.engine.primitives import load, store
 
     def look_up(name: str, index: Tensor) -> Tensor:
-        return load(memory[name], index, 1)[:, 0]
+        return load(memory[name], index, 1)[..., 0]
 
-    width *= variant.unit
-    row = torch.arange(rows, device=variant.device)
+    width = units * variant.unit
+    tile = 2 * (first + torch.arange(count, device=variant.device)[:, None])
     column = torch.arange(width, dtype=torch.int32, device=variant.device)
-    tile = 2 * (first + row // height)
     owner = look_up("tiles", tile)
-    offset = look_up("tiles", tile + 1) + row % height * width
+    offset = look_up("tiles", tile + 1) + torch.arange(height, device=variant.device) * width
     entry = {name: look_up("table", i * leaves + owner) for i, name in enumerate(COLUMNS)}
-    cohort = entry["cohort"] * ROW_LENGTH
-    coefficients = [load(memory["coefficients"], cohort + i, 1) for i in range(ROW_LENGTH)]
-
-    def start(address: Tensor, dtype: torch.dtype) -> Tensor:
-        grain = ALIGNMENT // dtype.itemsize if variant.aligned else 1
-        grains = torch.div(
-            address + offset * dtype.itemsize, grain * dtype.itemsize, rounding_mode="trunc"
-        )
-        return grains * grain
+    coefficients = load(memory["coefficients"], entry["cohort"] * ROW_LENGTH, ROW_LENGTH)[
+        ..., None
+    ].unbind(2)
 
     # On a step that does not need a buffer, another of its dtype stands in: that is read twice
-    # and written twice with one value, which costs no traffic. So one kernel serves every step.
+    # and written twice with one value, which costs no traffic. So one kernel can serve any step.
     slots = variant.slots
     stand_ins = {}
     for name, index in lower.NEEDED_WHEN.items():
+        if variant.usual and lower.USUAL.get(index) == 0:
+            del slots[name]
+            continue
         other = next(x for x in SLOTS[1:] if x != name and slots[x] == slots[name])
         stand_ins[name] = (needed := coefficients[index] != 0), other
-        entry[name] = torch.where(needed[:, 0], entry[name], entry[other])
-    starts = {name: start(entry[name], dtype) for name, dtype in slots.items()}
+        entry[name] = torch.where(needed[..., 0], entry[name], entry[other])
+    starts = {name: entry[name] + offset for name in slots}
+    if variant.aligned:  # this changes no value, but the compiler sees the alignment
+        grains = {name: ALIGNMENT // dtype.itemsize for name, dtype in slots.items()}
+        starts = {
+            name: x.div(grains[name], rounding_mode="trunc") * grains[name]
+            for name, x in starts.items()
+        }
     stored = {
         name: load(memory[_reader(dtype)], starts[name], width) for name, dtype in slots.items()
     }
     grad = stored.pop("grad")
 
+    def mean_of(rows: Tensor, size: int) -> Tensor:
+        means = leaf.row_means(rows.sum(-1, keepdim=True, dtype=variant.working_dtype), size)
+        return torch.where(entry["mean"][..., None] != 0, means, 0)
+
     def by_lane(value: Callable[[int], Tensor]) -> Tensor:
         return value(0) if variant.lanes == 1 else torch.where(column % 2 == 0, value(0), value(1))
 
-    def inline_mean(lane: int) -> Tensor:
-        part = grad if variant.lanes == 1 else torch.where(column % 2 == lane, grad, 0)
-        means = leaf.row_means(leaf.row_sums(part), width // variant.lanes)
-        return torch.where(entry["mean"][:, None] != 0, means, 0)
-
     means = memory[_reader(variant.working_dtype)]
-    base = torch.div(entry["mean"], means.element_size(), rounding_mode="trunc")
-    if variant.means == "inline":
-        mean = by_lane(inline_mean)
+    if variant.means == "column":
+        mean = load(means, entry["mean"] + offset % span, width)
     elif variant.means == "row":
-        mean = by_lane(lambda lane: load(means, base + offset // span * variant.lanes + lane, 1))
+        mean = by_lane(lambda i: load(means, entry["mean"] + offset // span * variant.lanes + i, 1))
+    elif variant.lanes > 1:
+        mean = by_lane(lambda i: mean_of(torch.where(column % 2 == i, grad, 0), width // 2))
     else:
-        mean = load(means, base + offset % span, width)
+        size = width // variant.pack
+        for i in range(variant.pack):
+            one = mean_of(
+                load(memory[_reader(slots["grad"])], starts["grad"] + i * size, size), size
+            )
+            mean = torch.where(column < i * size, mean, one) if i else one
 
-    position = (offset & 0xFFFF).int()[:, None] + column
-    new = leaf.advance(lower.update, stored, grad, mean, coefficients, position)
+    place = (offset + coefficients[-1][..., 0].long()) & (precision.NOISE_PERIOD - 1)
+    noise = load(memory["noise"], place, width)  # dropped from the graph where nothing uses it
+    update = lower.usual_update if variant.usual else lower.update
+    new = leaf.advance(update, stored, grad, mean, coefficients, noise)
     for name, (needed, other) in stand_ins.items():
         new[name] = torch.where(needed, new[name], new[other])
     for name, value in new.items():
@@ -153,15 +175,18 @@ class Kernel:
         sizes = {
             "leaves": 64,
             "first": 32,
-            "rows": 4096,
-            "height": 8,
-            "width": 1024 // variant.unit,
+            "count": 3,
+            "height": 1024,
+            "units": 1024 // variant.unit,
             "span": 2048,
         }
         tables = {"tiles": torch.int64, "table": torch.int64, "coefficients": variant.working_dtype}
         memories = _memories(variant)
         self.variant = variant
         self._memory = [torch.empty(0, dtype=x, device=variant.device) for x in memories.values()]
+        if variant.slots["exp_avg"] == torch.bfloat16:  # reading noise is quicker than making it
+            places = torch.arange(precision.NOISE_PERIOD + LONGEST_ROW, device="cpu")
+            self._memory[-1] = precision.noise(places).to(variant.device)
         self._call, self.graph, self.source = inductor.build(
             functools.partial(_step_rows, variant),
             sizes,
@@ -171,5 +196,5 @@ class Kernel:
         )
 
     def __call__(self, sizes: tuple[int, ...], tables: tuple[Any, ...]) -> None:
-        """Run on (leaves, first tile, rows, height, width in units, span) and the three tables."""
+        """Run on (leaves, first tile, tiles, height, width in units, span) and the three tables."""
         self._call([*sizes, *tables, *self._memory])

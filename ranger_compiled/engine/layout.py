@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ranger_compiled.engine.kernel import ALIGNMENT, Means, Variant
+from ranger_compiled.engine.kernel import ALIGNMENT, LONGEST_ROW, Means, Variant
 
-_LONGEST_ROW = 1 << 16  # beyond this, one thread or block is too slow and its sum too inexact
+_PACK = 4  # narrow rows to step at once; alone, each waits for the last one's masked store
 _FLAT_WIDTHS = (1024, ALIGNMENT)
 
 
@@ -29,6 +29,7 @@ class Piece(NamedTuple):
     offset: int
     rows: int
     width: int
+    pack: int = 1  # each of these rows is this many of the parameter's
 
 
 def is_dense(x: Tensor, order: tuple[int, ...]) -> bool:
@@ -54,7 +55,7 @@ def describe(tensors: Mapping[str, Tensor], centred: bool, split: bool) -> Layou
             means, span = "column", param.shape[0] * lanes
         else:
             order = tuple(range(param.ndim))
-    if means == "inline" and span > _LONGEST_ROW:
+    if means == "inline" and span > LONGEST_ROW:
         means = "row"
 
     staged = tuple(
@@ -90,18 +91,27 @@ def pieces(layout: Layout, widths: Collection[int]) -> list[Piece]:
     size, span = layout.size, layout.span
     if not size:
         return []
-    if span > _LONGEST_ROW:
+    if span > LONGEST_ROW:
         return [piece for offset in range(0, size, span) for piece in _cut(offset, span)]
-    if span or (size in widths and (span := size)):
-        return [Piece(0, size // span, span)]
-    return list(_cut(0, size))
+    if not span:
+        return (
+            [Piece(0, 1, size)] if size in widths and size <= LONGEST_ROW else list(_cut(0, size))
+        )
+    rows, variant = size // span, layout.variant
+    vector = 64 // variant.slots["param"].itemsize
+    plain = variant.device.type == "cpu" and variant.means == "inline" and variant.lanes == 1
+    if not (plain and rows >= 64 and span < 2 * vector and span % vector):
+        return [Piece(0, rows, span)]
+    rest = rows % _PACK
+    packed = Piece(0, rows // _PACK, span * _PACK, _PACK)
+    return [packed, Piece(size - rest * span, rest, span)] if rest else [packed]
 
 
 def variant_for(layout: Layout, piece: Piece) -> Variant:
     """Return the variant that steps `piece`. The block sizes were measured on an H100."""
     variant = layout.variant
     if variant.device.type != "cuda":
-        return variant
+        return variant._replace(pack=piece.pack)
     aligned = variant.aligned and not (piece.width % ALIGNMENT or piece.offset % ALIGNMENT)
     if variant.means != "inline":
         blocks = {"XBLOCK": 1024 if aligned else 256, "num_warps": 8}
@@ -112,6 +122,11 @@ def variant_for(layout: Layout, piece: Piece) -> Variant:
     else:
         blocks = {"XBLOCK": 1, "R0_BLOCK": 1024, "num_warps": 8}
     return variant._replace(aligned=aligned, blocks=tuple(blocks.items()))
+
+
+def forms(variant: Variant) -> tuple[Variant, Variant]:
+    """Return the variants for any step and for usual ones. A GPU gains nothing from the second."""
+    return variant, variant._replace(usual=variant.device.type == "cpu")
 
 
 def stage(x: Tensor, order: tuple[int, ...]) -> Tensor:

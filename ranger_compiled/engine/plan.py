@@ -30,7 +30,7 @@ class Leaf(NamedTuple):
 class Call(NamedTuple):
     """One call of a kernel, on pieces of one width."""
 
-    kernel: Kernel
+    kernels: list[Kernel]  # for any step, and for a usual one
     height: int
     width: int
     span: int
@@ -96,6 +96,7 @@ class Plan:
                 )
             )
 
+        kernels: dict[Variant, list[Kernel]] = {}
         widths = {leaf.layout.span for leaf in self.leaves if leaf.layout.variant.means == "inline"}
         batches: defaultdict[tuple[Variant, int, int, int], list[tuple[int, layout.Piece]]] = (
             defaultdict(list)
@@ -104,8 +105,9 @@ class Plan:
             pieces = [] if leaf.eager else layout.pieces(leaf.layout, widths)
             variants = [layout.variant_for(leaf.layout, piece) for piece in pieces]
             try:
-                for variant in set(variants):
-                    cache.kernel(variant)
+                for variant in variants:
+                    if variant not in kernels:
+                        kernels[variant] = [cache.kernel(form) for form in layout.forms(variant)]
             except cache.CompileError as error:
                 if compile:
                     raise
@@ -122,7 +124,7 @@ class Plan:
         for (variant, width, span, _), members in batches.items():
             height = math.gcd(*(piece.rows for _, piece in members))
             tiled = [(i, piece, _tiles(i, piece, height)) for i, piece in members]
-            self.calls.append(Call(cache.kernel(variant), height, width, span, tiled))
+            self.calls.append(Call(kernels[variant], height, width, span, tiled))
         # The longest calls go first, so that a device has work while the rest are launched.
         self.calls.sort(
             key=lambda call: -call.width * sum(piece.rows for _, piece, _ in call.pieces)
@@ -138,5 +140,8 @@ class Plan:
             for i, leaf in enumerate(self.leaves)
             if leaf.rows.groups or (leaf.layout.variant.means != "inline" and not leaf.eager)
         ]
+        shifts = zip(*[leaf.layout.variant.shifts for leaf in self.leaves], strict=True)
+        columns = 2 + max(len(slots) for slots in tensors)
+        self.shifts = torch.tensor([*shifts][:columns], device="cpu").view(-1)
         self.centred = [bool(leaf.rows.width) for leaf in self.leaves]
         self.devices: list[torch.device] = list({x.layout.variant.device: 0 for x in self.leaves})

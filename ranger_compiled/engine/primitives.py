@@ -8,7 +8,7 @@ from torch._inductor import ir
 from torch._inductor.lowering import register_lowering
 from torch._inductor.virtualized import V, ops
 
-# `memory[starts[:, None] + arange(width)]`, as a load and a store. ATen's own indexing ops would
+# `memory[starts[..., None] + arange(width)]`, as a load and a store. ATen's own indexing ops would
 # gather element by element or wrap negative indices, and `index_put_` does not fuse when
 # deterministic algorithms are on.
 _library = torch.library.Library("ranger_compiled", "FRAGMENT")
@@ -19,16 +19,14 @@ load = torch.ops.ranger_compiled.load.default
 store = torch.ops.ranger_compiled.store.default
 _shared = torch.ops.ranger_compiled.shared.default
 torch.library.register_fake(_shared, lambda x: torch.empty_like(x))
-torch.library.register_fake(
-    load, lambda memory, starts, width: memory.new_empty(starts.shape[0], width)
-)
+torch.library.register_fake(load, lambda memory, at, width: memory.new_empty(*at.shape, width))
 torch.library.register_fake(store, lambda memory, starts, rows: None)
 
 
 def _indexer(memory: Any, starts: Any) -> Callable[[Any], Any]:
     start, size = starts.make_loader(), memory.get_size()[0]
     return lambda at: [
-        ops.indirect_indexing(start(at[:1]), size, check=False, wrap_neg=False) + at[1]
+        ops.indirect_indexing(start(at[:-1]), size, check=False, wrap_neg=False) + at[-1]
     ]
 
 

@@ -86,7 +86,8 @@ class Engine:
             for i, mean in given.items():
                 means[i] = mean.data_ptr()
 
-        table = array("q", cohort + means) + addresses
+        table = torch.frombuffer(array("q", cohort + means) + addresses, dtype=torch.int64)
+        table.bitwise_right_shift_(plan.shifts)
         for device in plan.devices:
             self._calls_on(device, plan, live)(table, rows)
         for at, copy in copies.items():

@@ -62,8 +62,10 @@ def row_sums(grad: Tensor) -> Tensor:
 
 
 def row_means(sums: Tensor, width: int) -> Tensor:
-    """Divide in float64: CUDA and Inductor multiply by 1/width, and Adam magnifies the residue."""
-    return lower.row_mean(sums if sums.is_mps else sums.double(), width).to(sums.dtype)
+    """Divide exactly. The residue of a product with 1/width is one that Adam magnifies."""
+    if sums.is_cuda or torch.compiler.is_compiling():  # both take that product, so widen it
+        return lower.row_mean(sums.double(), width).to(sums.dtype)
+    return lower.row_mean(sums, width)
 
 
 def advance(
@@ -72,7 +74,7 @@ def advance(
     grad: Tensor,
     mean: Tensor | None,
     row: Sequence[Any],
-    position: Tensor | None = None,
+    noise: Tensor | None = None,
 ) -> dict[str, Tensor]:
     """Return the next value of each of the real tensors in `stored`, in its own dtype.
 
@@ -91,10 +93,9 @@ def advance(
     new = {name: x for name, x in zip(lower.STORED, results, strict=True) if name in stored}
     if "residual" in stored:
         new["param"], new["residual"] = precision.split(new["param"], param.dtype)
-    for name, x in stored.items():
-        if new[name].dtype != x.dtype:
-            if position is None:
-                position = torch.arange(x.numel(), device=x.device).view(x.shape)
-            key = key.int() if isinstance(key, Tensor) else key
-            new[name] = precision.round_stochastically(new[name], position.int(), key)
+    if too_wide := [name for name, x in stored.items() if new[name].dtype != x.dtype]:
+        if noise is None:
+            places = torch.arange(param.numel(), device=param.device).view(param.shape)
+            noise = precision.noise(places + (key.long() if isinstance(key, Tensor) else key))
+        new |= {name: precision.round_stochastically(new[name], noise) for name in too_wide}
     return new

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ranger_compiled.ir import lower
 
+NOISE_PERIOD = 1 << 15
 _DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
 _SUPPORTED = (*_DROPPED_BITS, torch.float32, torch.float64, torch.complex64, torch.complex128)
 _Integer = TypeVar("_Integer", int, Tensor)
@@ -32,23 +33,23 @@ def state_dtypes(dtype: torch.dtype, state_dtype: torch.dtype | None) -> dict[st
     return dtypes
 
 
-def _rounding_error(x: Tensor, dtype: torch.dtype, nudge: Tensor | int) -> Tensor:
-    """Return what float32 `x` loses when its bits, plus `nudge`, are cut down to `dtype`.
+def _rounded(x: Tensor, dtype: torch.dtype, nudge: Tensor | None = None) -> Tensor:
+    """Round float32 `x` to a value that `dtype` holds, after a `nudge` of under half a unit.
 
-    This works on the bits because Inductor removes a cast to 16 bits and back.
+    Adding and removing a number whose last place is that unit does the rounding. Inductor would
+    remove a cast to 16 bits and back, and does not vectorise a cast to the bits.
     """
-    x = x.detach()
-    cut = (x.view(torch.int32) + nudge) & -(1 << _DROPPED_BITS[dtype])
-    error = x - cut.view(torch.float32)
+    size, large = x.abs(), x.detach() * 2 ** _DROPPED_BITS[dtype]
     if dtype == torch.float16:  # its subnormals are evenly spaced, and weights do get there
-        error = torch.where(x.abs() < 2**-14, x - (x * 2**24).round() * 2**-24, error)
-    return error
+        large = torch.where(size < 2**-14, 0.75, large)
+    nudged = x if nudge is None else x + nudge * ((large + large * (0.625 * 2**-23)) - large)
+    return torch.where(size < 2.0**100, (large + nudged) - large, x)
 
 
 def split(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Return the nearest `dtype` value to `x`, and the residual that restores `x`."""
-    residual = _rounding_error(x, dtype, 1 << (_DROPPED_BITS[dtype] - 1))
-    return (x - residual).to(dtype), residual
+    rounded = _rounded(x, dtype)
+    return rounded.to(dtype), x - rounded
 
 
 def join(param: Tensor, residual: Tensor) -> Tensor:
@@ -58,19 +59,23 @@ def join(param: Tensor, residual: Tensor) -> Tensor:
 
 
 def noise_key(t: _Integer, seed: _Integer) -> _Integer:
-    """Hash a step count and a seed to 16 bits. No product overflows an int64."""
+    """Hash a step count and a seed to a place in the noise. No product overflows an int64."""
     key = t
     for salt in (0x2545F491, seed & 0x7FFFFFFF, seed >> 31):
         key = ((key ^ salt) & 0x7FFFFFFF) * 0x5BD1E995
         key = key ^ (key >> 29)
-    return (key >> 8) & 0xFFFF
+    return (key >> 8) & (NOISE_PERIOD - 1)
 
 
-def round_stochastically(x: Tensor, position: Tensor, key: Tensor | int) -> Tensor:
-    """Round to bfloat16 without bias. `position` numbers the elements, as int32.
+def noise(places: Tensor) -> Tensor:
+    """Return noise in (−½, ½) for `places`: the elements' numbers, plus the step's key.
 
-    The key makes each element's noise uniform and fresh at every step. Stepping by the golden
+    The key makes each element's noise uniform, and fresh at every step. Stepping by the golden
     ratio spreads it evenly over neighbours.
     """
-    noise = ((position & 0x7FFF) * 40503 + key) & 0xFFFF
-    return (x - _rounding_error(x, torch.bfloat16, noise)).to(torch.bfloat16)
+    return ((places * 20251 & (NOISE_PERIOD - 1)).float() + 0.5) / NOISE_PERIOD - 0.5
+
+
+def round_stochastically(x: Tensor, noise: Tensor) -> Tensor:
+    """Round to bfloat16, up or down, so that the expected result is `x`."""
+    return _rounded(x, torch.bfloat16, noise).to(torch.bfloat16)

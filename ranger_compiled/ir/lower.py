@@ -18,6 +18,7 @@ from ranger_compiled.ir.printer import (
     TENSOR_NAMES,
     FloatPrinter,
     TensorPrinter,
+    accumulation,
     define,
 )
 
@@ -92,17 +93,39 @@ differentiable_update = _on_tensors(
 )
 
 
-@functools.cache
-def folded_update(known: tuple[int | None, ...]) -> Callable[..., Any]:
-    """Return `update` simplified for known values of (g_bar, *COEFFICIENTS); None is unknown."""
-    symbols = (spec.g_bar, *COEFFICIENTS)
-    values = {s: sympy.Integer(x) for s, x in zip(symbols, known, strict=True) if x is not None}
-    equations = {}
+def _fold(values: dict[sympy.Basic, sympy.Basic]) -> tuple[dict[Any, Any], list[sympy.Basic]]:
+    """Return the update's equations and results, simplified for the known `values`."""
+    values, equations = dict(values), {}
     for symbol, value in _update.items():
         value = value.xreplace(values)
         if value.is_Atom:
             values[symbol] = value
         else:
             equations[symbol] = value
-    results = [symbol.xreplace(values) for symbol in _RESULTS]
+    return equations, [symbol.xreplace(values) for symbol in _RESULTS]
+
+
+_usual = {
+    symbol: sympy.Integer(bool(known))
+    for value, symbol in _coefficients.items()
+    if not (known := value.xreplace({s: sympy.S(x) for s, x in spec.USUAL.items()})).free_symbols
+}
+
+# `update` where each coefficient at an index in USUAL has the value given there.
+USUAL = {COEFFICIENTS.index(symbol): int(value) for symbol, value in _usual.items()}
+usual_update = _on_tensors("update", (*_INPUTS, *COEFFICIENTS), *_fold(_usual))
+
+
+@functools.cache
+def eager_update(known: tuple[int | None, ...]) -> Callable[..., Any]:
+    """Return `update` for coefficients that are numbers. It may overwrite the stored tensors.
+
+    `known` has the values of (g_bar, *COEFFICIENTS) to fold in, and None for the others.
+    """
+    pairs = zip((spec.g_bar, *COEFFICIENTS), known, strict=True)
+    equations, results = _fold({s: sympy.Integer(x) for s, x in pairs if x is not None})
+    values = [*equations.values(), *results]
+    for i, (symbol, value) in enumerate(equations.items()):
+        spare = [x for x in _INPUTS[: len(STORED)] if not any(y.has(x) for y in values[i + 1 :])]
+        equations[symbol] = accumulation(value, spare, _PER_ELEMENT)
     return _on_tensors("update", (*_INPUTS, *COEFFICIENTS), equations, results)

@@ -45,6 +45,30 @@ class TensorPrinter(FloatPrinter):
         return f"~{self._print(logic.args[0])}"
 
 
+def accumulation(
+    total: sympy.Basic, spare: Iterable[sympy.Symbol], tensors: set[sympy.Symbol]
+) -> sympy.Basic:
+    """Rewrite a sum as ATen's fused in-place calls, if a term is a multiple of a `spare` tensor."""
+    text = TensorPrinter().doprint
+    terms = [term.as_independent(*tensors, as_Add=False) for term in sympy.Add.make_args(total)]
+    for factor, target in terms:
+        rest = [(c, x) for c, x in terms if x != target]
+        read_too_late = any(x.has(target) for _, x in rest[factor == 1 :])
+        if target not in spare or read_too_late or len(rest) != len(terms) - 1:
+            continue
+        calls = str(target) if factor == 1 else f"{target}.mul_({text(factor)})"
+        for c, x in rest:
+            top, bottom = sympy.fraction(x)
+            if bottom != 1:
+                calls += f".addcdiv_({text(top)}, {text(bottom)}, value={text(c)})"
+            elif x.is_Pow and x.exp == 2:
+                calls += f".addcmul_({text(x.base)}, {text(x.base)}, value={text(c)})"
+            else:
+                calls += f".add_({text(x)}, alpha={text(c)})"
+        return sympy.Symbol(calls)
+    return total
+
+
 FLOAT_NAMES = {
     "sqrt": math.sqrt,
     "expm1": math.expm1,

@@ -74,6 +74,9 @@ STORED = {
 # A buffer named here is neither read nor changed unless its condition holds.
 NEEDED_WHEN = {"slow_buffer": first | sync}
 
+# The conditions on most steps. It is worth compiling a kernel that assumes them.
+USUAL = {rectified: True, first: False, sync: False}
+
 
 def expand(expression: Basic, given: dict[Symbol, object] | None = None) -> Basic:
     """Write `expression` in terms of options and inputs alone.
