@@ -2,7 +2,6 @@
 
 import functools
 import math
-import operator
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -66,10 +65,14 @@ _RULES: dict[str, tuple[Callable[[Any], Any], Callable[[Any], bool], str]] = {
     "n_sma_threshold": (float, lambda x: 4 <= x < math.inf, "4 or more, where r_t is real"),
 }
 
-for_schedule = operator.attrgetter(*lower.OPTIONS)
+_FOR_SCHEDULE = tuple(map(Options._fields.index, lower.OPTIONS))
 _rho_inf = lower.scalars(spec.rho_inf)
-_get = operator.itemgetter(*_NAMES)
 _PLAIN = frozenset({float, int, bool, type(None), torch.dtype})
+
+
+def for_schedule(options: Options) -> list[Any]:
+    """Return the options in the order of the lowered schedule's arguments."""
+    return [options[i] for i in _FOR_SCHEDULE]
 
 
 def _checked(name: str, value: Any) -> Any:
@@ -95,7 +98,7 @@ def _values(group: Mapping[str, Any]) -> tuple[Any, ...]:
         beta1, beta2 = group["betas"]
     except (TypeError, ValueError):
         raise ValueError(f"betas must be two numbers, but is {group['betas']!r}") from None
-    return (*_get(group), beta1, beta2)
+    return (*[group[name] for name in _NAMES], beta1, beta2)
 
 
 def _check(values: tuple[Any, ...]) -> Options:
@@ -120,6 +123,11 @@ def parse(given: Mapping[str, Any]) -> Options:
         if name not in DEFAULTS:
             raise TypeError(f"Ranger has no option {name!r}. It has: {', '.join(DEFAULTS)}")
     return _check(_values({**DEFAULTS, **given}))
+
+
+def snapshot(group: Mapping[str, Any]) -> Options:
+    """Return a group's options as plain values, waiting for a device if one holds any."""
+    return Options(*[x.item() if isinstance(x, Tensor) else x for x in read(group)])
 
 
 def read(group: Mapping[str, Any]) -> Options:

@@ -36,6 +36,8 @@ _OPTIONS = {
     "max_autotune": False,
     "coordinate_descent_tuning": False,
     "benchmark_fusion": False,
+    "triton.max_tiles": 1,  # the block sizes name one pointwise axis
+    "triton.coalesce_tiling_analysis": False,
     "triton.multi_kernel": 0,
     "triton.cooperative_reductions": False,
     "triton.cudagraphs": False,

@@ -39,10 +39,12 @@ def _rounded(x: Tensor, dtype: torch.dtype, nudge: Tensor | None = None) -> Tens
     Adding and removing a number whose last place is that unit does the rounding. Inductor would
     remove a cast to 16 bits and back, and does not vectorise a cast to the bits.
     """
-    size, large = x.abs(), x.detach() * 2 ** _DROPPED_BITS[dtype]
+    size, scaled = x.abs(), x.detach() * 2 ** _DROPPED_BITS[dtype]
+    unit = (scaled + scaled * (0.625 * 2**-23)) - scaled  # 0.625 to 1.25 last places round to 1
     if dtype == torch.float16:  # its subnormals are evenly spaced, and weights do get there
-        large = torch.where(size < 2**-14, 0.75, large)
-    nudged = x if nudge is None else x + nudge * ((large + large * (0.625 * 2**-23)) - large)
+        unit = torch.where(size < 2**-14, 2**-24, unit)
+    large = unit * (1.5 * 2**23)
+    nudged = x if nudge is None else x + nudge * unit
     return torch.where(size < 2.0**100, (large + nudged) - large, x)
 
 

@@ -54,7 +54,10 @@ def step(params: Any, grads: Any, state: Any, **hyperparameters: Any) -> tuple[A
                 )
         mean = None
         if leaf.is_centred(param.shape, settings):
-            mean = leaf.row_means(leaf.row_sums(grad), math.prod(param.shape[1:]))
+            width = math.prod(param.shape[1:])
+            mean = leaf.row_means(leaf.row_sums(grad), width)
+            if isinstance(width, torch.SymInt):  # an exported program may meet rows of one element
+                mean = torch.where(mean.new_full((), width) > 1, mean, 0)
         new = leaf.advance(
             lower.differentiable_update,
             {name: leaf.as_real(x) for name, x in stored.items()},

@@ -22,10 +22,8 @@ def write(packed: dict[str, Any], groups: list[Group]) -> dict[str, Any]:
     """
     states = {}
     for saved, group in zip(packed["param_groups"], groups, strict=True):
-        settings = options.read(group)
-        saved |= options.Options(
-            *[x.item() if isinstance(x, Tensor) else x for x in settings]
-        ).group()
+        settings = options.snapshot(group)
+        saved |= settings.group()
         for key, param in zip(saved["params"], group["params"], strict=True):
             if state := packed["state"].get(key):
                 states[key] = {**state, "step": int(state["step"])}

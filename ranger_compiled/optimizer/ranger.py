@@ -28,6 +28,11 @@ class _States(defaultdict[Tensor, Any]):
         return True
 
 
+@torch.inference_mode(False)  # the state has to outlive the mode in which it was made
+def _new_state(param: Tensor, state_dtype: torch.dtype | None) -> leaf.State:
+    return {"step": 0, **leaf.buffers(param, state_dtype)}
+
+
 class Ranger(torch.optim.Optimizer):
     """RAdam with Lookahead and gradient centralization (GC), in fused kernels.
 
@@ -177,8 +182,7 @@ class Ranger(torch.optim.Optimizer):
         if not all(states):
             for i, state in enumerate(states):
                 if not state and grads[i] is not None:
-                    buffers = leaf.buffers(keys[i], settings[owners[i]].state_dtype)
-                    states[i] = new[keys[i]] = {"step": 0, **buffers}
+                    states[i] = new[keys[i]] = _new_state(keys[i], settings[owners[i]].state_dtype)
             keys, params, grads, owners, states = (
                 [*compress(column, states)] for column in (keys, params, grads, owners, states)
             )
@@ -200,7 +204,7 @@ class Ranger(torch.optim.Optimizer):
             for group in self.param_groups:
                 for param in group["params"]:
                     if param.requires_grad:
-                        self.state[param] = {"step": 0, **leaf.buffers(param, group["state_dtype"])}
+                        self.state[param] = _new_state(param, group["state_dtype"])
         with self.register_state_dict_post_hook(
             lambda _, packed: checkpoint.write(packed, self.param_groups), prepend=True
         ):

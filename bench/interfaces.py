@@ -1,0 +1,146 @@
+"""The other ways to run the update: compiled loops, CUDA graphs, `functional` and MLIR."""
+
+import time
+
+import torch
+
+from bench.timing import CYCLE, Run, adamw, checked, interleave, ours, random_tensors
+from bench.workloads import SHAPES
+from ranger_compiled import export_mlir, functional
+
+
+def _compiled(optimizer):
+    return torch.compile(optimizer.step, fullgraph=True)
+
+
+def _timer(step, device="cpu"):
+    def cycle():
+        torch.get_device_module(device).synchronize()
+        start = time.perf_counter()
+        for _ in range(CYCLE):
+            step()
+        torch.get_device_module(device).synchronize()
+        return (time.perf_counter() - start) / CYCLE
+
+    return cycle
+
+
+def compiled_step(device):
+    """ResNet-50, against torch.compile(RAdam.step)"""
+    shapes = SHAPES["ResNet-50"]
+    runs = {
+        "Ranger.step": checked(ours, shapes, device),
+        "torch.compile(Ranger.step)": checked(ours, shapes, device, wrap=_compiled),
+        "torch.compile(RAdam.step)": Run(
+            torch.optim.RAdam, shapes, device, wrap=lambda x: torch.compile(x.step)
+        ),
+    }
+    ms = interleave({key: run.cycle for key, run in runs.items()})
+    for key, value in ms.items():
+        yield {
+            "what": key,
+            "ms": value,
+            "x faster than RAdam": ms["torch.compile(RAdam.step)"] / value,
+        }
+
+
+def graphs(device):
+    """A tensor lr on the GPU, and replays of a captured step: time against a plain call"""
+
+    def on_gpu(params, **options):
+        return ours(params, lr=torch.tensor(1e-3, device=device), **options)
+
+    for name in ("GPT-2", "ResNet-50", "500 tiny"):
+        captured = checked(lambda *x, **y: on_gpu(*x, capturable=True, **y), SHAPES[name], device)
+        for param, grad in zip(captured.params, captured.source, strict=True):
+            param.grad = grad
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            captured.step()
+        runs = {
+            "plain": checked(ours, SHAPES[name], device),
+            "tensor lr": checked(on_gpu, SHAPES[name], device),
+        }
+        runs["AdamW"] = Run(adamw, SHAPES[name], device)
+        ms = interleave(
+            {key: run.queued_cycle for key, run in runs.items()}
+            | {"replay": _timer(graph.replay, device)},
+            1,
+        )
+        yield {
+            "workload": name,
+            "plain, ms": ms["plain"],
+            **{key: ms[key] / ms["plain"] for key in ("tensor lr", "replay")},
+        }
+
+
+def _functional_run(step, params, grads, state):
+    carried = [params, state]
+
+    def advance():
+        carried[:] = step(carried[0], grads, carried[1])
+
+    return advance, carried
+
+
+def pure(device):
+    """functional.step, against Ranger objects on the same tensors"""
+    cases = {
+        "torch.compile, MLP": (1, "MLP", True),
+        "torch.compile, MobileNetV2": (1, "MobileNetV2", True),
+        "vmap, 32 MLPs": (32, "MLP", False),
+        "torch.compile of vmap, 32 MLPs": (32, "MLP", True),
+    }
+    for name, (members, workload, compile) in cases.items():
+        torch.compiler.reset()
+        params, grads = (
+            random_tensors([(members, *x) for x in SHAPES[workload]], device, seed=i)
+            for i in (0, 1)
+        )
+        models = [[x[i].clone() for x in params] for i in range(members)]
+        for i, model in enumerate(models):
+            for param, grad in zip(model, grads, strict=True):
+                param.grad = grad[i]
+        optimizers = [ours(model) for model in models]
+        init, step = torch.vmap(functional.init), torch.vmap(functional.step)
+        if members == 1:
+            init, step = functional.init, functional.step
+            params, grads = [x[0] for x in params], [x[0] for x in grads]
+        step = torch.compile(step, fullgraph=True) if compile else step
+        advance, carried = _functional_run(step, params, grads, init(params))
+        objects = _timer(lambda optimizers=optimizers: [x.step() for x in optimizers], device)
+        timers = {"pure": _timer(advance, device), "objects": objects}
+        for timer in (*timers.values(),) * 2:
+            timer()
+        torch.testing.assert_close([x[-1] if members > 1 else x for x in carried[0]], models[-1])
+        ms = interleave(timers)
+        yield {"what": name, "ms": ms["pure"], "time / Ranger objects": ms["pure"] / ms["objects"]}
+
+
+def mlir(device):
+    """The exported module under IREE, against Inductor's kernel, on one 768 x 3072 tensor"""
+    import iree.compiler
+    import iree.runtime
+
+    flags = ["--iree-input-demote-f64-to-f32=false", "--iree-llvmcpu-target-cpu=host"]
+    text = export_mlir((None, None), dialect="linalg")
+    binary = iree.compiler.compile_str(text, target_backends=["llvm-cpu"], extra_args=flags)
+    module = iree.runtime.load_vm_flatbuffer(binary, driver="local-task")
+    param, grad = random_tensors([(768, 3072)] * 2, "cpu")
+    values = [x.numpy().copy() for x in (param, *functional.init(param).values())]
+    lr = torch.tensor(1e-3, dtype=torch.float64).numpy()
+    grad_there = iree.runtime.asdevicearray(module._context.config.device, grad.numpy())
+
+    def advance():
+        values[:] = module.step(values[0], grad_there, lr, *values[1:])
+
+    param.grad = grad
+    timers = {"IREE": _timer(advance), "Inductor": _timer(ours([param]).step)}
+    for timer in (*timers.values(),) * 2:
+        timer()
+    torch.testing.assert_close(torch.tensor(values[0].to_host()), param)
+    ms = interleave(timers)
+    yield {
+        "IREE, ms": ms["IREE"],
+        "Inductor, ms": ms["Inductor"],
+        "ratio": ms["IREE"] / ms["Inductor"],
+    }

@@ -1,0 +1,3 @@
+from ranger_compiled.explain.cli import main
+
+main()

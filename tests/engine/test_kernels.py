@@ -1,0 +1,145 @@
+"""What is compiled, when, and what happens if it cannot be."""
+
+import gc
+import logging
+import re
+import weakref
+
+import pytest
+import torch
+
+from ranger_compiled import CompileError, EagerFallbackWarning, Ranger
+from ranger_compiled.engine import cache, inductor, primitives
+from ranger_compiled.engine.kernel import Kernel, Variant
+from ranger_compiled.explain.report import KernelReport
+from tests.training import assert_same, parameters, python, train
+
+PLAIN = Variant(torch.device("cpu"), (torch.float32,) * 5)
+
+
+@pytest.fixture
+def no_kernels(monkeypatch):
+    monkeypatch.setattr(cache, "_kernels", {})
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_generated_code_is_one_kernel_with_no_full_size_temporary(device, dtype):
+    params = parameters([(300, 1031), (67, 9), (2, 70001), (9,)], device, dtype)
+    kernels = Ranger(params, compile=True).explain().kernels
+    assert len(kernels) >= 3
+    for kernel in kernels:
+        assert "full-size" not in kernel.temporaries
+        assert len(re.findall(r"= async_compile\.(cpp_pybinding|triton)\(", kernel.source)) == 1
+        if device == "cpu":  # one sweep over the rows, so a row's second read is from the cache
+            assert kernel.source.count("for(int64_t x0=") == 1
+
+
+def test_the_default_thresholds_would_spill_and_that_would_be_seen(monkeypatch):
+    for name in ("reads", "opcount", "acc_reads"):
+        monkeypatch.delitem(inductor._OPTIONS, f"realize_{name}_threshold")
+    assert "full-size" in KernelReport("", "", (), "", Kernel(PLAIN).source).temporaries
+
+
+def test_slow_weights_are_neither_read_nor_written_between_syncs(device):
+    params = parameters([(5, 37), (5, 37)], device)
+    optimizer = train(
+        Ranger([{"params": params[:1]}, {"params": params[1:], "k": 2}], compile=True), 6
+    )
+    slow = optimizer.state[params[0]]["slow_buffer"].fill_(torch.nan)
+    train(optimizer, 5)
+    assert params[0].isfinite().all()
+    assert slow.isnan().all()
+
+
+def test_shapes_options_and_optimizers_share_kernels_and_nothing_leaks(device, caplog):
+    shapes = [(2 + i, 17 + 16 * (i % 7)) for i in range(40)]
+    train(Ranger(parameters(shapes[:1], device), compile=True), 1)
+    caplog.set_level(logging.INFO, "ranger_compiled")
+    caplog.clear()
+    references = []
+    for i in range(200):
+        params = parameters([shapes[i % 40]], device)
+        optimizer = train(Ranger(params, lr=1e-3 * i, k=1 + i % 7, compile=True), 2)
+        references += map(weakref.ref, (optimizer, *params, optimizer.state[params[0]]["exp_avg"]))
+    del optimizer, params
+    gc.collect()
+    assert not caplog.records
+    assert not any(reference() is not None for reference in references)
+
+
+def test_a_compile_is_logged_and_leaves_global_state_alone(no_kernels, caplog):
+    def settings():
+        configs = torch._inductor.config, torch._dynamo.config, torch.compiler.config
+        return [x.get_config_copy() for x in configs], torch.get_rng_state().tolist()
+
+    caplog.set_level(logging.INFO, "ranger_compiled")
+    before = settings()
+    train(Ranger(parameters(), compile=True), 1)
+    assert "Compiling" in caplog.text
+    assert settings() == before
+
+
+def test_kernels_compile_under_deterministic_algorithms(no_kernels):
+    torch.use_deterministic_algorithms(True)
+    try:
+        optimizer = train(Ranger(parameters(), compile=True), 7)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert_same(optimizer, train(Ranger(parameters(), compile=False), 7), tolerance=1e-6)
+
+
+def test_a_miscompiled_kernel_is_caught_before_it_touches_a_parameter(no_kernels, monkeypatch):
+    store = primitives.store
+    monkeypatch.setattr(primitives, "store", lambda memory, at, x: store(memory, at, x * 1.001))
+    strict = Ranger(parameters(), degenerated_to_sgd=True, compile=True)
+    with pytest.raises(CompileError, match="disagrees with eager"):
+        train(strict, 1)
+    assert_same(strict, Ranger(parameters()))
+    with pytest.warns(EagerFallbackWarning, match="disagrees with eager") as warnings:
+        lenient = train(Ranger(parameters()), 13)
+    assert len(warnings) == 1
+    assert_same(lenient, train(Ranger(parameters(), compile=False), 13))
+
+
+def test_without_a_compiler_it_trains_after_one_warning(tmp_path):
+    script = """
+import pytest
+from ranger_compiled import CompileError, EagerFallbackWarning, Ranger
+from tests.training import assert_same, parameters, train
+
+with pytest.warns(EagerFallbackWarning, match="compiler") as warnings:
+    optimizer = train(Ranger(parameters()), 13)
+assert_same(optimizer, train(Ranger(parameters(), compile=False), 13))
+with pytest.raises(CompileError, match="compiler"):
+    train(Ranger(parameters(), compile=True), 1)
+print(sum(x.category is EagerFallbackWarning for x in warnings), optimizer.explain())
+"""
+    output = python(
+        "-c", script, CXX=str(tmp_path / "absent"), TORCHINDUCTOR_CACHE_DIR=str(tmp_path)
+    )
+    assert output.startswith("1 ")
+    assert "eager: compiling failed" in output
+
+
+def test_a_device_without_kernels_falls_back():
+    with pytest.warns(EagerFallbackWarning, match="not for meta"):
+        optimizer = train(Ranger(parameters(device="meta")), 7)
+    assert {state["step"] for state in optimizer.state.values()} == {7}
+
+
+def test_torch_compile_disable_is_honoured(no_kernels, monkeypatch):
+    monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")
+    assert_same(train(Ranger(parameters()), 7), train(Ranger(parameters(), compile=False), 7))
+    assert not cache._kernels
+
+
+def test_the_count_of_calls_does_not_grow_with_the_count_of_tensors(device, monkeypatch):
+    optimizers = [
+        train(Ranger(parameters([(5, 37), (9,)] * n, device), compile=True), 1) for n in (1, 300)
+    ]
+    calls = []
+    monkeypatch.setattr(Kernel, "__call__", lambda *_: calls.append(1))
+    for optimizer in optimizers:
+        calls.clear()
+        optimizer.step()
+        assert len(calls) == 2

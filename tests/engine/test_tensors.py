@@ -1,0 +1,140 @@
+"""The engine steps the tensors that are there now, or refuses before it writes."""
+
+import pytest
+import torch
+
+from ranger_compiled import Ranger
+from tests.training import assert_same, parameters, params_of, set_gradients, snapshot, train
+
+
+@pytest.fixture
+def make(device, compile):
+    return lambda *shapes, **options: Ranger(
+        parameters(*shapes, device=device), lr=0.1, compile=compile, **options
+    )
+
+
+def test_an_expanded_gradient_is_the_same_as_a_contiguous_one(make):
+    pair = make([(4, 6)]), make([(4, 6)])
+    for t in range(8):
+        for optimizer, form in zip(pair, (torch.clone, lambda x: x), strict=True):
+            (param,) = params_of(optimizer)
+            param.grad = form(torch.arange(6.0, device=param.device).mul(t + 1).expand(4, 6))
+            optimizer.step()
+    assert_same(*pair)
+
+
+def test_lazily_conjugated_and_shared_gradients_are_read_as_they_appear(device, compile):
+    def run(form):
+        params = parameters([(3, 4), (3, 4)], device, torch.complex64)
+        optimizer = Ranger(params, compile=compile)
+        params[0].grad = params[1].grad = form(params[0].detach().clone().conj())
+        for _ in range(7):
+            optimizer.step()
+        return optimizer
+
+    assert_same(run(lambda x: x), run(torch.resolve_conj), tolerance=1e-6)
+
+
+@pytest.mark.parametrize("steps", [0, 7])
+def test_a_sparse_gradient_is_refused_and_nothing_moves(make, steps):
+    optimizer = train(make([(3, 4), (5, 2)], degenerated_to_sgd=True), steps)
+    before = snapshot(optimizer)
+    set_gradients(optimizer, 0)
+    last = params_of(optimizer)[-1]
+    last.grad = last.grad.to_sparse()
+    with pytest.raises(RuntimeError, match=r"sparse.*parameter 1 of group 0"):
+        optimizer.step()
+    assert_same(optimizer, before)
+
+
+def test_weights_loaded_before_the_first_step_are_the_first_slow_weights(make):
+    optimizer = make([(3, 4)])
+    optimizer.state_dict()
+    (param,) = params_of(optimizer)
+    param.data.fill_(7)
+    train(optimizer, 1)
+    assert (optimizer.state[param]["slow_buffer"] == 7).all()
+
+
+@pytest.mark.parametrize("how", ["data", "entry", "entry's data", "dict", "transposed entry"])
+def test_replaced_tensors_are_the_ones_stepped(make, how):
+    optimizer = train(make([(3, 4)]), 7)
+    (param,) = params_of(optimizer)
+    state = optimizer.state[param]
+    old = param.data if how == "data" else state["exp_avg"].data
+    kept = old.clone()
+    if how == "data":
+        param.data = old.clone()
+    elif how == "entry's data":
+        state["exp_avg"].data = old.clone()
+    elif how == "dict":
+        optimizer.state[param] = {**state, "exp_avg": old.clone(), "step": torch.tensor(7.0)}
+    else:
+        state["exp_avg"] = old.clone() if how == "entry" else old.t().contiguous().t()
+    assert_same(train(optimizer, 6, start=7), train(make([(3, 4)]), 13))
+    assert torch.equal(old, kept)
+
+
+@pytest.mark.parametrize("name", ["param", "grad", "exp_avg"])
+def test_a_tensor_that_changed_shape_is_refused(make, name):
+    optimizer = train(make([(3, 4), (5, 2)]), 7)
+    first, param = params_of(optimizer)
+    before = first.clone()
+    {"param": param, "grad": param.grad, **optimizer.state[param]}[name].data = param.new_ones(2, 2)
+    with pytest.raises((ValueError, RuntimeError), match=r"parameter 1 of group 0 is .*\(2, 2\)"):
+        optimizer.step()
+    assert torch.equal(first, before)
+
+
+def test_freed_memory_is_refused(make):
+    optimizer = train(make([(3, 4)]), 2)
+    params_of(optimizer)[0].grad.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="freed"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-5), (torch.bfloat16, 1e-2)])
+def test_training_goes_on_after_the_model_changes_dtype(make, dtype, tolerance):
+    optimizer = train(make([(3, 4)]), 7)
+    (param,) = params_of(optimizer)
+    optimizer.zero_grad()
+    param.data = param.data.to(dtype)
+    train(optimizer, 20, start=7)
+    (wanted,) = params_of(train(make([(3, 4)]), 27))
+    torch.testing.assert_close(param.float(), wanted, rtol=tolerance, atol=tolerance)
+
+
+def test_a_step_between_forward_and_backward_is_noticed_by_autograd(make):
+    optimizer = train(make([(3, 4)]), 7)
+    loss = params_of(optimizer)[0].square().sum()
+    optimizer.step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_parameters_that_share_memory_both_take_their_step(device, compile):
+    weights = torch.zeros(200, 300, device=device)
+    params = [weights, weights.view(200, 300)]
+    for param in params:
+        param.grad = torch.ones_like(param)
+    Ranger(params, lr=1, use_gc=False, degenerated_to_sgd=True, compile=compile).step()
+    torch.testing.assert_close(weights, torch.full_like(weights, -2))
+
+
+def test_mixed_dtypes_share_an_optimizer(device, compile):
+    def some():
+        return [
+            parameters([(5, 37)], device, x)[0]
+            for x in (torch.float32, torch.bfloat16, torch.float64)
+        ]
+
+    apart = [snapshot(train(Ranger([x], compile=compile), 13))[0] for x in some()]
+    assert_same(train(Ranger(some(), compile=compile), 13), apart)
+
+
+def test_ambient_modes_change_nothing(make, device):
+    optimizer = make()
+    with torch.inference_mode(), torch.autocast(device, torch.bfloat16):
+        train(optimizer, 3)
+    assert_same(train(optimizer, 5, start=3), train(make(), 8))

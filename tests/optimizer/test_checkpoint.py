@@ -1,0 +1,157 @@
+import copy
+import io
+
+import pytest
+import pytorch_optimizer
+import pytorch_ranger
+import torch
+
+from ranger_compiled import Ranger
+from tests.training import ROOT, assert_same, parameters, params_of, snapshot, train
+
+BF16 = torch.bfloat16
+pytestmark = pytest.mark.filterwarnings("ignore:This overload of")
+
+
+def through_a_file(checkpoint):
+    file = io.BytesIO()
+    torch.save(checkpoint, file)
+    file.seek(0)
+    return torch.load(file, weights_only=True)
+
+
+def resumed(optimizer, **options):
+    fresh = Ranger([x.detach().clone() for x in params_of(optimizer)], **options)
+    fresh.load_state_dict(through_a_file(optimizer.state_dict()))
+    return fresh
+
+
+@pytest.mark.parametrize(
+    ("dtype", "state_dtype"), [(torch.float32, None), (BF16, None), (BF16, BF16)]
+)
+def test_resuming_at_any_step_is_bit_equal(device, compile, dtype, state_dtype):
+    def make():
+        return Ranger(
+            parameters(device=device, dtype=dtype),
+            0.1,
+            state_dtype=state_dtype,
+            seed=3,
+            compile=compile,
+        )
+
+    unbroken = train(make(), 19)
+    for stop in range(13):
+        assert_same(
+            train(resumed(train(make(), stop), compile=compile), 19 - stop, start=stop), unbroken
+        )
+
+
+def test_a_version_1_file_opens_whole():
+    saved = torch.load(ROOT / "tests/optimizer/version_1.pt", weights_only=True)
+    optimizer = Ranger([{"params": [x]} for x in saved["params"]], compile=True)
+    optimizer.load_state_dict(saved["optimizer"])
+    again = optimizer.state_dict()
+    assert again["param_groups"] == saved["optimizer"]["param_groups"]
+    torch.testing.assert_close(again["state"], saved["optimizer"]["state"], rtol=0, atol=0)
+    torch.testing.assert_close(
+        params_of(train(optimizer, 6, start=8))[0], saved["first_after_6_more"]
+    )
+
+
+def test_the_mode_is_not_saved_and_the_loaded_state_is_a_copy():
+    compiled, eager = (train(Ranger(parameters(), compile=mode), 8) for mode in (True, False))
+    assert compiled.state_dict()["param_groups"] == eager.state_dict()["param_groups"]
+    before = snapshot(compiled)
+    eager.load_state_dict(compiled.state_dict())
+    train(eager, 1)
+    assert_same(compiled, before)
+    assert eager.explain().eager == ["eager: compile=False"]
+
+
+def test_frozen_and_unused_parameters_take_no_room():
+    params = parameters([(3,), (1000, 1000), (1000, 1000)])
+    params[0].grad = torch.ones(3)
+    params[1].requires_grad_(False)
+    optimizer = Ranger(params, compile=True)
+    optimizer.step()
+    file = io.BytesIO()
+    torch.save(optimizer.state_dict(), file)
+    assert file.tell() < 10_000
+    assert len(resumed(optimizer).state) == 1
+
+
+def test_a_tensor_lr_stays_the_same_tensor():
+    lr = torch.tensor(0.5)
+    optimizer = resumed(train(Ranger(parameters(), lr=torch.tensor(0.25), compile=True), 1), lr=lr)
+    assert optimizer.param_groups[0]["lr"] is lr
+    assert lr == 0.25
+
+
+def test_user_hooks_see_the_whole_checkpoint():
+    optimizer, seen = train(Ranger(parameters(), compile=True), 3), []
+    optimizer.register_state_dict_post_hook(lambda _, saved: {"wrapped": saved})
+    optimizer.register_load_state_dict_pre_hook(lambda _, saved: saved["wrapped"])
+    optimizer.register_load_state_dict_post_hook(lambda x: seen.append(len(x.state)))
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert seen == [4]
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda x: x["state"][2].update(exp_avg=torch.ones(2)), r"exp_avg is .*\(2,\)"),
+        (lambda x: x["state"][3].pop("slow_buffer"), "lacks slow_buffer"),
+        (lambda x: x["state"][3].pop("step"), "lacks step"),
+        (lambda x: x["state"][3].update(step=2.5), "whole number"),
+        (lambda x: x["state"].update({9: x["state"][0]}), "none of its groups"),
+        (lambda x: x["param_groups"][0].update(format_version=2), "version 2"),
+        (lambda x: x["param_groups"][0].update(k=0), "k must be"),
+        (lambda x: x["param_groups"][0].pop("alpha"), "lacks alpha"),
+        (lambda x: x["param_groups"][0]["params"].pop(), r"\[3\] parameters"),
+        (lambda x: x.pop("state"), "'state'"),
+        (lambda x: x.update(train(torch.optim.AdamW(parameters()), 1).state_dict()), "not from"),
+        (
+            lambda x: x.update(pytorch_optimizer.Ranger(parameters(), adanorm=True).state_dict()),
+            "adanorm",
+        ),
+        (
+            lambda x: x.update(
+                pytorch_optimizer.Ranger(parameters(), adam_debias=True).state_dict()
+            ),
+            "adam_debias",
+        ),
+    ],
+)
+def test_a_checkpoint_that_does_not_fit_changes_nothing(damage, message):
+    checkpoint = train(Ranger(parameters(dtype=BF16), lr=0.5, compile=True), 3).state_dict()
+    optimizer = train(Ranger(parameters(dtype=BF16), compile=True), 8)
+    before, groups = snapshot(optimizer), copy.deepcopy(optimizer.state_dict()["param_groups"])
+    damage(checkpoint)
+    with pytest.raises(ValueError, match=message):
+        optimizer.load_state_dict(checkpoint)
+    assert_same(optimizer, before)
+    assert optimizer.state_dict()["param_groups"] == groups
+
+
+@pytest.mark.parametrize("stop", [0, 3, 8])
+@pytest.mark.parametrize(
+    ("peer", "theirs", "ours", "taken"),
+    [
+        (
+            pytorch_optimizer.Ranger,
+            {"degenerated_to_sgd": True},
+            {"degenerated_to_sgd": True},
+            "use_gc=True",
+        ),
+        (pytorch_ranger.Ranger, {"N_sma_threshhold": 7}, {"use_gc": False}, "use_gc=False"),
+    ],
+)
+def test_another_rangers_run_goes_on_along_the_same_path(stop, peer, theirs, ours, taken):
+    other = train(peer(parameters(), lr=0.1, k=4, alpha=0.3, weight_decay=0.1, **theirs), stop)
+    with pytest.warns(UserWarning, match=taken) as warnings:
+        optimizer = resumed(other, compile=True, **ours)
+    assert len(warnings) == 1
+    torch.testing.assert_close(
+        params_of(train(optimizer, 20, start=stop)), params_of(train(other, 20, start=stop))
+    )
+    assert_same(resumed(optimizer), optimizer)

@@ -1,0 +1,107 @@
+"""`step()` inside the user's `torch.compile`."""
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+from ranger_compiled import Ranger
+from tests.training import assert_same, parameters, params_of, set_gradients, train
+
+
+@pytest.fixture
+def counter():
+    torch.compiler.reset()
+    return CompileCounterWithBackend("inductor")
+
+
+@pytest.mark.parametrize("lr", [float, torch.tensor])
+@pytest.mark.parametrize(
+    "target", [lambda x: x.step, lambda x: lambda: x.step()], ids=["step", "caller"]
+)
+def test_a_scheduled_run_is_the_same_with_no_break_and_at_most_two_compiles(
+    device, counter, lr, target
+):
+    def run(wrap):
+        params = parameters(device=device)
+        optimizer = Ranger(
+            [{"params": params[:2]}, {"params": params[2:], "k": 4}], lr(0.1), compile=True
+        )
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.5, total_steps=30)
+        step = wrap(target(optimizer))
+        return train(optimizer, 25, step=lambda: (step(), scheduler.step()))
+
+    assert_same(run(torch.compile(fullgraph=True, backend=counter)), run(lambda f: f))
+    assert 1 <= counter.frame_count <= 2
+
+
+def test_an_lr_set_inside_the_graph_applies_to_that_step(counter):
+    def run(wrap):
+        optimizer = Ranger(parameters(), compile=True)
+
+        @wrap
+        def step(lr):
+            optimizer.param_groups[0]["lr"] = lr
+            optimizer.step()
+            return params_of(optimizer)[0].sum()  # must see the stepped weights
+
+        sums = []
+        train(optimizer, 9, step=lambda: sums.append(step(0.1 * (1 + len(sums)))))
+        return optimizer, sums
+
+    (ours, sums), (plain, wanted) = (
+        run(torch.compile(fullgraph=True, backend=counter)),
+        run(lambda f: f),
+    )
+    assert_same(ours, plain)
+    torch.testing.assert_close(sums, wanted)
+
+
+def test_a_backend_that_copies_the_parameters_and_a_missing_gradient(counter):
+    def run(wrap):
+        optimizer = Ranger(parameters(dtype=torch.bfloat16), lr=0.1, compile=True)
+        step = wrap(optimizer.step)
+        for t in range(14):
+            set_gradients(optimizer, t)
+            if t % 3 == 0:
+                params_of(optimizer)[1].grad = None
+            step()
+        return optimizer
+
+    assert_same(run(torch.compile(fullgraph=True, backend="aot_eager")), run(lambda f: f))
+
+
+def test_hooks_run_in_a_compiled_step(counter):
+    optimizer, calls = Ranger(parameters(), compile=True), torch.zeros(())
+    optimizer.register_step_post_hook(lambda *_: (calls.add_(1), None)[1])
+    train(optimizer, 7, step=torch.compile(optimizer.step, fullgraph=True, backend=counter))
+    assert calls == 7
+    assert_same(optimizer, train(Ranger(parameters(), compile=True), 7))
+
+
+@pytest.mark.parametrize("compiled_autograd", [False, True])
+def test_it_composes_with_a_compiled_model_clipping_and_accumulation(
+    device, counter, compiled_autograd
+):
+    def run(wrap):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(
+            torch.nn.Linear(8, 9), torch.nn.Tanh(), torch.nn.Linear(9, 2)
+        ).to(device)
+        optimizer = Ranger(model.parameters(), lr=0.1, compile=True)
+
+        @wrap
+        def iteration(first, second):
+            model(first).square().mean().backward()
+            model(second).square().mean().backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+            optimizer.zero_grad()
+
+        for _ in range(13):
+            iteration(torch.randn(4, 8, device=device), torch.randn(4, 8, device=device))
+        return optimizer
+
+    with torch._dynamo.config.patch(compiled_autograd=compiled_autograd):
+        ours = run(torch.compile(backend=counter))
+    assert_same(ours, run(lambda f: f), tolerance=1e-5)
+    assert any("ranger_compiled.step" in graph.code for graph in counter.graphs)
