@@ -1,18 +1,17 @@
 """The process's kernels. Each variant is compiled and checked once, for all optimizers."""
 
-import contextvars
 import logging
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ranger_compiled.engine.check import check
 from ranger_compiled.engine.kernel import Kernel, Variant
 
 _log = logging.getLogger("ranger_compiled")
 _lock = threading.Lock()
-_kernels: dict[Variant, Kernel | Exception] = {}
+_kernels: dict[Variant, Kernel | str] = {}
 
 
 class CompileError(RuntimeError):
@@ -42,13 +41,16 @@ def kernel(variant: Variant) -> Kernel:
         if variant not in _kernels:
             if variant.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
                 raise RuntimeError("Ranger cannot compile during capture. Take one step before it.")
-            # A new thread is free of the caller's autocast, inference mode and dispatch state.
-            with ThreadPoolExecutor(1) as thread:
-                job = thread.submit(contextvars.copy_context().run, _compile, variant)
-            error = job.exception()
-            _kernels[variant] = error if isinstance(error, Exception) else job.result()
+            try:
+                with torch.inference_mode(False), _disable_current_modes():
+                    _kernels[variant] = _compile(variant)
+            except torch.OutOfMemoryError:
+                raise  # no fault of the kernel's, so the next step tries again
+            except Exception as error:
+                _log.info("The compile failed.", exc_info=True)
+                # Only the text is kept: a traceback would keep the caller's tensors alive.
+                _kernels[variant] = f"{type(error).__name__}: {str(error).strip()[:500]}"
     result = _kernels[variant]
-    if isinstance(result, Exception):
-        cause = str(result).strip().partition("\n")[0]
-        raise CompileError(f"{type(result).__name__}: {cause}") from result
+    if isinstance(result, str):
+        raise CompileError(" ".join(result.split()))
     return result

@@ -1,5 +1,6 @@
 """What is compiled, when, and what happens if it cannot be."""
 
+import contextlib
 import gc
 import logging
 import re
@@ -7,12 +8,13 @@ import weakref
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from ranger_compiled import CompileError, EagerFallbackWarning, Ranger
 from ranger_compiled.engine import cache, inductor, primitives
 from ranger_compiled.engine.kernel import Kernel, Variant
 from ranger_compiled.explain.report import KernelReport
-from tests.training import assert_same, parameters, python, train
+from tests.training import assert_same, parameters, python, set_gradients, train
 
 PLAIN = Variant(torch.device("cpu"), (torch.float32,) * 5)
 
@@ -79,13 +81,27 @@ def test_a_compile_is_logged_and_leaves_global_state_alone(no_kernels, caplog):
     assert settings() == before
 
 
-def test_kernels_compile_under_deterministic_algorithms(no_kernels):
+@contextlib.contextmanager
+def deterministic():
     torch.use_deterministic_algorithms(True)
     try:
-        optimizer = train(Ranger(parameters(), compile=True), 7)
+        yield
     finally:
         torch.use_deterministic_algorithms(False)
-    assert_same(optimizer, train(Ranger(parameters(), compile=False), 7), tolerance=1e-6)
+
+
+@pytest.mark.parametrize("first_step", ["under modes", "in a graph"])
+def test_kernels_compile_wherever_the_first_step_is(no_kernels, device, first_step):
+    optimizer = Ranger(parameters(device=device), compile=True)
+    set_gradients(optimizer, 0)
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        if first_step == "in a graph":
+            torch.compile(optimizer.step, fullgraph=True)()
+        else:
+            with deterministic(), torch.inference_mode(), torch.autocast(device), FlopCounterMode(display=False):
+                optimizer.step()
+    wanted = train(Ranger(parameters(), compile=False), 7)
+    assert_same(train(optimizer, 6, start=1), wanted, tolerance=1e-6)
 
 
 def test_a_miscompiled_kernel_is_caught_before_it_touches_a_parameter(no_kernels, monkeypatch):
