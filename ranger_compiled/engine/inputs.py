@@ -31,6 +31,14 @@ def check_param(param: Tensor, options: Options) -> None:
         )
 
 
+def _is_expanded(x: Tensor) -> bool:
+    return (
+        0 in x.stride()
+        and x.numel() > 0
+        and any(n > 1 and not x.stride(d) for d, n in enumerate(x.shape))
+    )
+
+
 def check_tensors(tensors: dict[str, Tensor], label: str) -> None:
     """Raise unless the local tensors of one parameter can be read, and all but `grad` written."""
     param = tensors["param"]
@@ -45,9 +53,7 @@ def check_tensors(tensors: dict[str, Tensor], label: str) -> None:
                 f"{label} is {param.dtype} {tuple(param.shape)} on {param.device}, "
                 f"but its {name} is {x.dtype} {tuple(x.shape)} on {x.device}"
             )
-        if x.is_contiguous() or name == "grad" or not x.numel():
-            pass
-        elif any(size > 1 and not stride for size, stride in zip(x.shape, x.stride(), strict=True)):
+        if name != "grad" and _is_expanded(x):
             raise RuntimeError(
                 f"the {name} of {label} is expanded, so it cannot be written. Clone it."
             )
@@ -77,7 +83,8 @@ def fitted(state: dict[str, Any], param: Tensor, options: Options, label: str) -
                 f"the {name} of {label} is not sharded as the parameter is. "
                 "Reshard checkpoints with torch.distributed.checkpoint."
             )
-        new[name] = x.to(sharding.local(param).device, dtype)
+        # Unused state is saved as expanded zeros, and ZeRO puts that straight back.
+        new[name] = x.to(sharding.local(param).device, dtype, copy=_is_expanded(x))
     return new
 
 

@@ -98,7 +98,12 @@ def test_kernels_compile_wherever_the_first_step_is(no_kernels, device, first_st
         if first_step == "in a graph":
             torch.compile(optimizer.step, fullgraph=True)()
         else:
-            with deterministic(), torch.inference_mode(), torch.autocast(device), FlopCounterMode(display=False):
+            with (
+                deterministic(),
+                torch.inference_mode(),
+                torch.autocast(device),
+                FlopCounterMode(display=False),
+            ):
                 optimizer.step()
     wanted = train(Ranger(parameters(), compile=False), 7)
     assert_same(train(optimizer, 6, start=1), wanted, tolerance=1e-6)

@@ -1,0 +1,44 @@
+PYTHON ?= python3
+# For development only: the package itself takes torch 2.11 and later.
+TORCH := torch==2.13.0
+BIN := .venv/bin
+PYTEST := -m pytest -n 2 --dist loadgroup
+
+.PHONY: demo test lint test-versions bench gpu
+
+demo: .venv/demo
+	$(BIN)/python examples/digits.py
+
+test: .venv/dev
+	$(BIN)/python $(PYTEST)
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# The oldest torch that is supported and the newest release, which fuse differently.
+test-versions: .venv/dev
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-oldest
+	$(BIN)/uv pip install --quiet --python .venv-oldest 'torch==2.11.*' -r requirements-dev.txt -e .
+	.venv-oldest/bin/python $(PYTEST)
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-newest
+	$(BIN)/uv pip install --quiet --python .venv-newest --upgrade torch -r requirements-dev.txt -e .
+	.venv-newest/bin/python $(PYTEST)
+
+bench: .venv/dev
+	$(BIN)/python -m bench
+
+# This uses $(PYTHON) as it is, since a CUDA build of torch depends on the machine.
+gpu:
+	$(PYTHON) -m pytest -n 12 -m cuda tests/engine tests/functional tests/optimizer tests/explain/test_report.py
+	$(PYTHON) -m bench --device cuda
+
+.venv/demo: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet $(TORCH) scikit-learn tqdm -e .
+	touch $@
+
+.venv/dev: .venv/demo requirements-dev.txt
+	$(BIN)/pip install --quiet $(TORCH) -r requirements-dev.txt
+	touch $@

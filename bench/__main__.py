@@ -1,0 +1,86 @@
+"""Run benchmarks, print their tables, and write JSON and charts."""
+
+import argparse
+import json
+import os
+import platform
+from pathlib import Path
+
+import torch
+
+from bench import charts, interfaces, memory, sharded, startup, steps, training
+
+ANYWHERE = (
+    steps.step,
+    steps.variants,
+    steps.eager,
+    steps.growth,
+    steps.compiled_peer,
+    startup.startup,
+)
+ANYWHERE += interfaces.compiled_step, interfaces.pure
+CPU_ONLY = (
+    memory.memory,
+    interfaces.mlir,
+    sharded.sharded,
+    training.loop,
+    training.quality,
+    training.precision,
+)
+SECTIONS = {
+    "cpu": {section.__name__: section for section in ANYWHERE + CPU_ONLY},
+    "cuda": {section.__name__: section for section in (*ANYWHERE, interfaces.graphs)},
+}
+
+
+def _cell(value):
+    if isinstance(value, float):
+        return f"{value:.3f}" if value < 0.1 else f"{value:.2f}" if value < 100 else f"{value:.0f}"
+    return str(value)
+
+
+def main():
+    listing = "\n".join(
+        f"  {name:14}{x.__doc__}" for name, x in (SECTIONS["cpu"] | SECTIONS["cuda"]).items()
+    )
+    parser = argparse.ArgumentParser(
+        "python -m bench",
+        description=__doc__,
+        epilog=f"sections:\n{listing}",
+        formatter_class=argparse.RawTextHelpFormatter,
+    )
+    parser.add_argument("sections", nargs="*", default=["step"], help="the default is step")
+    parser.add_argument("--device", choices=SECTIONS, default="cpu")
+    parser.add_argument("--out", type=Path, default=Path("build/bench"))
+    arguments = parser.parse_args()
+    device, sections = arguments.device, SECTIONS[arguments.device]
+    if unknown := set(arguments.sections) - sections.keys():
+        parser.error(f"on {device}, choose from {', '.join(sections)}; not {', '.join(unknown)}")
+    if device == "cuda" and not torch.cuda.is_available():
+        parser.error("this PyTorch sees no CUDA device")
+
+    machine = (
+        torch.cuda.get_device_name()
+        if device == "cuda"
+        else f"{platform.machine()}, {os.cpu_count()} cores"
+    )
+    print(f"{machine}, torch {torch.__version__}")
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    for name in arguments.sections:
+        print(f"\n{sections[name].__doc__}\n")
+        rows = []
+        for row in sections[name](device):
+            if not rows:
+                print(f"| {' | '.join(row)} |\n|{'---|' * len(row)}")
+            rows.append(row)
+            print(f"| {' | '.join(_cell(row.get(key, '')) for key in rows[0])} |", flush=True)
+        path = arguments.out / f"{name}-{device}.json"
+        path.write_text(
+            json.dumps({"machine": machine, "torch": torch.__version__, "rows": rows}, indent=1)
+        )
+        if name in charts.CHARTS:
+            charts.draw(name, rows, path.with_suffix(".png"))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+"""Fine-tune distilgpt2 in a compiled loop, on the Python reference that ships with Python."""
+
+import argparse
+from pydoc_data.topics import topics
+
+import torch
+from tqdm import trange
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from ranger_compiled import Ranger
+
+MODEL = "distilbert/distilgpt2"
+
+
+def load_batches(size=2, length=64):
+    """Return shuffled token ids, shaped (batches, size, length)."""
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    text = "\n".join(dict.fromkeys(topics.values()))
+    tokens = torch.tensor(tokenizer(text, verbose=False)["input_ids"]).unfold(0, length, length)
+    order = torch.randperm(len(tokens), generator=torch.Generator().manual_seed(0))
+    return tokens[order[: len(order) // size * size]].view(-1, size, length)
+
+
+def load_model(dtype=torch.float32):
+    return AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype, use_cache=False)
+
+
+def loss_of(model, batch):
+    logits = model(batch).logits[:, :-1].float()
+    return torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
+
+
+@torch.no_grad()
+def evaluate(model, batches):
+    return sum(loss_of(model, batch).item() for batch in batches) / len(batches)
+
+
+def training_step(model, optimizer, compile_optimizer=True):
+    """Return a function that trains on one batch, in two graphs: the model's and the update's."""
+    forward = torch.compile(lambda batch: loss_of(model, batch))
+
+    def update():
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+
+    update = torch.compile(update, fullgraph=True) if compile_optimizer else update
+
+    def step(batch):
+        loss = forward(batch)
+        loss.backward()
+        update()
+        optimizer.zero_grad()
+        return loss.item()
+
+    return step
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=120)
+    steps = parser.parse_args().steps
+
+    model, batches = load_model(), load_batches()
+    held_out, batches = batches[:8], batches[8:]
+    step = training_step(model, Ranger(model.parameters(), lr=1e-3, compile=True))
+    print(f"Held-out loss before: {evaluate(model, held_out):.3f}")
+    for i in (progress := trange(steps)):
+        progress.set_postfix(loss=f"{step(batches[i % len(batches)]):.3f}")
+    print(f"Held-out loss after: {evaluate(model, held_out):.3f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,209 @@
+"""Scenarios that `test_distributed` runs in two processes. Each rank also trains alone, to compare."""
+
+import sys
+import traceback
+from datetime import timedelta
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint import state_dict as dsd
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+from ranger_compiled import Ranger
+from tests.training import gradients, parameters
+
+OPTIONS = {"lr": 0.5, "compile": True}
+
+
+def network(seed=0):
+    """Its sizes give uneven shards, and an empty one."""
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(7, 10), nn.Tanh(), nn.Linear(10, 5), nn.Tanh(), nn.Linear(5, 1))
+
+
+def fit(model, optimizer, steps=range(14), part=slice(None)):
+    for t in steps:
+        batch = torch.randn(8, 7, generator=torch.Generator().manual_seed(t))[part]
+        optimizer.zero_grad()
+        (model(batch) - batch[:, :1]).square().mean().backward()
+        optimizer.step()
+    return model
+
+
+def my_half():
+    return slice(dist.get_rank(), None, 2)
+
+
+def whole(tensors):
+    return [x.full_tensor() if isinstance(x, DTensor) else x for x in tensors]
+
+
+def assert_as_one_process(model):
+    alone = network()
+    fit(alone, Ranger(alone.parameters(), **OPTIONS))
+    torch.testing.assert_close(whole(model.parameters()), list(alone.parameters()))
+
+
+def sharded(seed=0):
+    model = fully_shard(network(seed), mesh=init_device_mesh("cpu", (2,)))
+    return model, Ranger(model.parameters(), **OPTIONS)
+
+
+def ddp(folder):
+    model = nn.parallel.DistributedDataParallel(network(), gradient_as_bucket_view=True)
+    assert_as_one_process(fit(model, Ranger(model.parameters(), **OPTIONS), part=my_half()))
+
+
+def zero(folder):
+    model = nn.parallel.DistributedDataParallel(network())
+    first, second = (
+        ZeroRedundancyOptimizer(model.parameters(), Ranger, **OPTIONS) for _ in range(2)
+    )
+    fit(model, first, range(8), my_half())
+    first.consolidate_state_dict()
+    if dist.get_rank() == 0:
+        torch.save(first.state_dict(), folder / "zero.pt")
+    dist.barrier()
+    second.load_state_dict(torch.load(folder / "zero.pt", weights_only=True))
+    assert_as_one_process(fit(model, second, range(8, 14), my_half()))
+
+
+def fsdp2(folder):
+    model, optimizer = sharded()
+    with mock.patch.object(dist, "all_reduce", side_effect=AssertionError("rows are whole")):
+        fit(model, optimizer, part=my_half())
+    assert_as_one_process(model)
+    assert not optimizer.explain().eager
+    with optimizer.slow_weights():
+        slow = [optimizer.state[x]["slow_buffer"] for x in model.parameters()]
+        torch.testing.assert_close(whole(model.parameters()), whole(slow))
+    assert_as_one_process(model)
+
+
+def fsdp2_compiled_step(folder):
+    model, optimizer = sharded()
+    optimizer.step = torch.compile(optimizer.step)
+    assert_as_one_process(fit(model, optimizer, part=my_half()))
+
+
+def tensor_parallel(folder):
+    plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}  # the last layer stays a plain tensor
+    model = parallelize_module(network(), init_device_mesh("cpu", (2,)), plan)
+    assert_as_one_process(fit(model, Ranger(model.parameters(), **OPTIONS)))
+
+
+def split_rows(folder):
+    mesh = init_device_mesh("cpu", (2,))
+    cases = [((5, 7), Shard(1)), ((3, 2), Shard(1)), ((4, 1, 3), Shard(1)), ((4, 3, 5), Shard(2))]
+    cases += [((1, 6), Shard(0)), ((3, 4), Replicate())]
+    for compile in (True, False):
+        plain = parameters([shape for shape, _ in cases])
+        params = [
+            distribute_tensor(x.detach().clone(), mesh, [c[1]])
+            for x, c in zip(plain, cases, strict=True)
+        ]
+        optimizers = [Ranger(x, lr=0.5, compile=compile) for x in (params, plain)]
+        for t in range(14):
+            for param, same, grad in zip(params, plain, gradients(plain, t), strict=True):
+                param.grad, same.grad = distribute_tensor(grad, mesh, param.placements), grad
+            params[-1].grad = DTensor.from_local(plain[-1].grad / 2, mesh, [Partial()])
+            if t == 3:
+                params[0].grad = plain[0].grad = None
+            with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduce:
+                for optimizer in optimizers:
+                    optimizer.step()
+            assert reduce.call_count == 1
+        torch.testing.assert_close(whole(params), plain)
+
+
+def checkpoint(folder):
+    for flatten in (False, True):
+        options, path = (
+            dsd.StateDictOptions(flatten_optimizer_state_dict=flatten),
+            folder / f"dcp{flatten}",
+        )
+        model, optimizer = sharded()
+        fit(model, optimizer, range(8), my_half())
+        dcp.save(
+            dict(zip("mo", dsd.get_state_dict(model, optimizer, options=options), strict=True)),
+            checkpoint_id=path,
+        )
+        fit(model, optimizer, range(8, 14), my_half())
+        resumed = resume(*sharded(seed=1), path, options, my_half())
+        torch.testing.assert_close(
+            whole(resumed.parameters()), whole(model.parameters()), rtol=0, atol=0
+        )
+
+
+def resume(model, optimizer, path, options=None, part=slice(None)):
+    weights, state = dsd.get_state_dict(model, optimizer, options=options)
+    dcp.load(loaded := {"m": weights, "o": state}, checkpoint_id=path)
+    dsd.set_state_dict(
+        model,
+        optimizer,
+        model_state_dict=loaded["m"],
+        optim_state_dict=loaded["o"],
+        options=options,
+    )
+    return fit(model, optimizer, range(8, 14), part)
+
+
+def asking_for_state(folder):
+    model, optimizer = sharded(seed=1)
+    dsd.get_optimizer_state_dict(model, optimizer)
+    model.load_state_dict(sharded()[0].state_dict())
+    assert_as_one_process(fit(model, optimizer, part=my_half()))
+
+
+def bf16_replicas(folder):
+    torch.manual_seed(dist.get_rank())
+    (param,) = parameters([(5, 37)], dtype=torch.bfloat16)
+    optimizer = Ranger([param], state_dtype=torch.bfloat16, compile=True)
+    for t in range(14):
+        (param.grad,) = gradients([param], t)
+        optimizer.step()
+    both = [None, None]
+    dist.all_gather_object(both, [param.detach(), optimizer.state[param]])
+    torch.testing.assert_close(*both, rtol=0, atol=0)
+
+
+def fsdp1(folder):
+    for use_orig_params in (False, True):
+        model = FullyShardedDataParallel(
+            network(), device_id=torch.device("cpu"), use_orig_params=use_orig_params
+        )
+        with pytest.raises(ValueError, match=r"fully_shard.*use_gc=False"):
+            Ranger(model.parameters())
+        fit(model, Ranger(model.parameters(), use_gc=False, **OPTIONS), range(7), my_half())
+
+
+SCENARIOS = ddp, zero, fsdp2, fsdp2_compiled_step, tensor_parallel, split_rows, checkpoint
+SCENARIOS += asking_for_state, bf16_replicas, fsdp1
+
+
+def main(rank, folder):
+    torch.set_num_threads(1)
+    store = (folder / "store").as_uri()
+    dist.init_process_group("gloo", store, timedelta(seconds=120), world_size=2, rank=rank)
+    for scenario in SCENARIOS:
+        try:
+            scenario(folder)
+            outcome = "ok"
+        except Exception:
+            outcome = traceback.format_exc()
+        (folder / f"{scenario.__name__}.{rank}").write_text(outcome)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(main, (Path(sys.argv[1]),), nprocs=2)

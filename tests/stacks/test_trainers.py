@@ -1,0 +1,96 @@
+"""Hugging Face's Trainer and Lightning: clip, schedule, checkpoint and resume."""
+
+import logging
+
+import lightning
+import pytest
+import torch
+import transformers
+
+from ranger_compiled import Ranger
+
+DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+OPTIONS = {"lr": 0.5, "compile": True}
+
+
+def assert_resumes_bit_equal(run, caplog):
+    """`run(resume)` trains to step 16, and saves a checkpoint at step 8."""
+    start, unbroken = run(False)
+    caplog.set_level(logging.INFO, "ranger_compiled")
+    caplog.clear()
+    _, resumed = run(True)
+    assert "Compiling" not in caplog.text
+    torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
+    assert not torch.equal(unbroken[0], start)
+
+
+@DTYPES
+@pytest.mark.parametrize("how", ["optimizer_cls_and_kwargs", "optimizers"])
+def test_hugging_face(tmp_path, caplog, dtype, how):
+    tokens = torch.randint(50, (64, 8))
+    config = transformers.GPT2Config(vocab_size=50, n_positions=8, n_embd=32, n_layer=1, n_head=2)
+
+    def run(resume):
+        torch.manual_seed(int(resume))
+        model = transformers.GPT2LMHeadModel(config).to(dtype)
+        start = next(model.parameters()).clone()
+        arguments = transformers.TrainingArguments(
+            tmp_path,
+            max_steps=16,
+            save_steps=8,
+            warmup_steps=2,
+            max_grad_norm=0.1,
+            weight_decay=0.1,
+            use_cpu=True,
+            report_to=[],
+        )
+        given = (
+            (Ranger(model.parameters(), **OPTIONS), None)
+            if how == "optimizers"
+            else (Ranger, OPTIONS)
+        )
+        data = [{"input_ids": x, "labels": x} for x in tokens]
+        trainer = transformers.Trainer(model, arguments, train_dataset=data, **{how: given})
+        trainer.train(resume_from_checkpoint=str(tmp_path / "checkpoint-8") if resume else None)
+        assert {state["step"] for state in trainer.optimizer.state.values()} == {16}
+        return start, list(model.parameters())
+
+    assert_resumes_bit_equal(run, caplog)
+
+
+class Regression(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(37, 5)
+
+    def training_step(self, batch):
+        return self.layer(batch).square().mean()
+
+    def configure_optimizers(self):
+        optimizer = Ranger(self.parameters(), **OPTIONS)
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.5, total_steps=17)
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+
+@DTYPES
+def test_lightning(tmp_path, caplog, dtype):
+    data = torch.utils.data.DataLoader(torch.randn(32, 37), batch_size=4)
+
+    def run(resume):
+        torch.manual_seed(int(resume))
+        model = Regression().to(dtype)
+        start = model.layer.weight.clone()
+        trainer = lightning.Trainer(
+            accelerator="cpu",
+            precision="32-true" if dtype == torch.float32 else "bf16-true",
+            max_epochs=2,
+            gradient_clip_val=0.1,
+            logger=False,
+            callbacks=lightning.pytorch.callbacks.ModelCheckpoint(
+                tmp_path, "{step}", save_top_k=-1
+            ),
+        )
+        trainer.fit(model, data, ckpt_path=tmp_path / "step=8.ckpt" if resume else None)
+        return start, list(model.parameters())
+
+    assert_resumes_bit_equal(run, caplog)
