@@ -17,7 +17,7 @@ def memory(device):
             run.step()
         events = trace.profiler.kineto_results.events()
         allocated = sum(max(0, x.nbytes()) for x in events if x.name() == "[memory]")
-        calls = run.optimizer._engine._plan.calls
+        calls = run.optimizer._engine.binding.plan.calls
         tables = 2 * sum(len(tiles) for call in calls for _, _, tiles in call.pieces)
         size = sum(map(torch.Tensor.numel, run.params)) * 4
         yield {

@@ -62,7 +62,7 @@ def cpu_step(device):
             "time / AdamW": ms["ours"] / ms["AdamW"],
             "at most": TARGETS[kind][1],
             "time / memory floor": ms["ours"] / floor if kind == "large" else "",
-            "kernel calls": len(runs["ours"].optimizer._engine._plan.calls),
+            "kernel calls": len(runs["ours"].optimizer._engine.binding.plan.calls),
         }
         del runs, cycles
     mean = statistics.geometric_mean(speed_ups)

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+import operator
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -30,21 +31,15 @@ class Options(NamedTuple):
     seed: int = 0
     beta1: float | Tensor = 0.95
     beta2: float | Tensor = 0.999
-
-    @property
-    def on_device(self) -> Tensor | None:
-        """Return an option that is still a tensor, if there is one."""
-        if _PLAIN.issuperset(map(type, self)):
-            return None
-        return next(x for x in self if isinstance(x, Tensor))
+    device: torch.device | None = None  # where the options that are tensors live
 
     def group(self) -> dict[str, Any]:
         """Return the options as `param_groups` holds them."""
-        *values, beta1, beta2 = self
+        *values, beta1, beta2, _ = self
         return {**dict(zip(_NAMES, values, strict=True)), "betas": (beta1, beta2)}
 
 
-_NAMES = Options._fields[:-2]
+_NAMES = Options._fields[:-3]
 DEFAULTS = Options().group()
 
 # The options that may be tensors, and that schedulers change.
@@ -67,6 +62,7 @@ _RULES: dict[str, tuple[Callable[[Any], Any], Callable[[Any], bool], str]] = {
 
 _FOR_SCHEDULE = tuple(map(Options._fields.index, lower.OPTIONS))
 _rho_inf = lower.scalars(spec.rho_inf)
+_get = operator.itemgetter(*_NAMES)
 _PLAIN = frozenset({float, int, bool, type(None), torch.dtype})
 
 
@@ -93,16 +89,18 @@ def _checked(name: str, value: Any) -> Any:
     raise ValueError(f"{label} must be {wanted}, but is {value!r}")
 
 
-def _values(group: Mapping[str, Any]) -> tuple[Any, ...]:
+def _values(group: Mapping[str, Any], named: Iterable[Any]) -> tuple[Any, ...]:
     try:
         beta1, beta2 = group["betas"]
     except (TypeError, ValueError):
         raise ValueError(f"betas must be two numbers, but is {group['betas']!r}") from None
-    return (*[group[name] for name in _NAMES], beta1, beta2)
+    return (*named, beta1, beta2)
 
 
 def _check(values: tuple[Any, ...]) -> Options:
-    options = Options(*[_checked(*pair) for pair in zip(Options._fields, values, strict=True)])
+    checked = [_checked(*pair) for pair in zip(Options._fields, values, strict=False)]
+    devices = [x.device for x in checked if isinstance(x, Tensor)]
+    options = Options(*checked, *devices[:1])
     if not options.degenerated_to_sgd and not isinstance(options.beta2, Tensor):
         rho_inf = _rho_inf(1, *for_schedule(Options(beta2=options.beta2)))
         if rho_inf <= options.n_sma_threshold:
@@ -122,17 +120,18 @@ def parse(given: Mapping[str, Any]) -> Options:
     for name in given:
         if name not in DEFAULTS:
             raise TypeError(f"Ranger has no option {name!r}. It has: {', '.join(DEFAULTS)}")
-    return _check(_values({**DEFAULTS, **given}))
+    group = {**DEFAULTS, **given}
+    return _check(_values(group, [group[name] for name in _NAMES]))
 
 
 def snapshot(group: Mapping[str, Any]) -> Options:
     """Return a group's options as plain values, waiting for a device if one holds any."""
-    return Options(*[x.item() if isinstance(x, Tensor) else x for x in read(group)])
+    return Options(*[x.item() if isinstance(x, Tensor) else x for x in read(group)[:-1]])
 
 
 def read(group: Mapping[str, Any]) -> Options:
     """Check a parameter group as it stands now. Tensors on the CPU become numbers."""
-    values = _values(group)
+    values = _values(group, _get(group))
     if _PLAIN.issuperset(map(type, values)):
         return _check_once(values)
     on_host = (

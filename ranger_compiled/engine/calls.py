@@ -1,15 +1,14 @@
 """Fill in the kernels' tables, and make a plan's calls."""
 
 import operator
-from array import array
-from collections.abc import Sequence
+import struct
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ranger_compiled.engine.kernel import Kernel
+from ranger_compiled.engine.kernel import ROW_LENGTH
 from ranger_compiled.engine.plan import Plan
 from ranger_compiled.ir import lower
 
@@ -19,7 +18,7 @@ _USUAL = {_conditions(lower.USUAL)}
 
 
 class Uploader:
-    """Sends tables to a device without waiting for it."""
+    """Sends a copy of a table to a device, without waiting for it."""
 
     def __init__(self) -> None:
         self.capturing = False
@@ -27,52 +26,83 @@ class Uploader:
 
     def __call__(self, table: Tensor, device: torch.device) -> Tensor:
         if device.type != "cuda":
-            return table if device.type == "cpu" else table.to(device)
+            return table.to(device)
         table = table.pin_memory()
         if self.capturing:  # each replay copies from here again
             self._captured.append(table)
         return table.to(device, non_blocking=True)
 
 
-class Calls:
-    """A plan's calls on one device, for the leaves that are `live`: those with a gradient."""
+@torch.inference_mode(False)
+def _host_table(size: int, dtype: torch.dtype) -> tuple[bytearray, Tensor]:
+    """Return a tensor with its bytes, which Python can fill much faster than torch can."""
+    memory = bytearray(size * dtype.itemsize)
+    return memory, torch.frombuffer(memory, dtype=dtype)
 
-    def __init__(
-        self, plan: Plan, live: Sequence[bool], device: torch.device, upload: Uploader
-    ) -> None:
-        self._device, self._upload = device, upload
-        self._calls: dict[torch.dtype, list[tuple[list[Kernel], tuple[int, ...]]]] = {}
-        tiles = bytearray()
-        for call in plan.calls:
-            variant = call.kernels[0].variant
-            if variant.device != device:
-                continue
-            first = len(tiles) // 16
-            tiles += b"".join([part for i, _, part in call.pieces if live[i]])
-            if count := len(tiles) // 16 - first:
+
+class Calls:
+    """Makes a plan's kernel calls."""
+
+    def __init__(self, plan: Plan, upload: Uploader) -> None:
+        self._plan, self._upload = plan, upload
+        self._memory, self._table = _host_table(len(plan.shifts), torch.int64)
+        self._pack_head = struct.Struct(f"{2 * len(plan.leaves)}q").pack
+        self._coefficients = {x: _host_table(len(plan.leaves) * ROW_LENGTH, x) for x in _TYPECODES}
+        self.gpus = [device for device in plan.devices if device.type == "cuda"]
+        self._key: Any = None
+        self._sections: list[Any] = []
+
+    def _select(self, live: list[bool]) -> list[Any]:
+        """Return the tiles of the `live` leaves, and their calls, by device and working dtype."""
+        sections: dict[tuple[torch.device, torch.dtype], tuple[bytearray, list[Any]]] = {}
+        for call in self._plan.calls:
+            if part := b"".join([tiles for i, _, tiles in call.pieces if live[i]]):
+                variant = call.kernels[0].variant
+                tiles, calls = sections.setdefault(
+                    (variant.device, variant.working_dtype), (bytearray(), [])
+                )
                 sizes = (
-                    len(live),
-                    first,
-                    count,
+                    len(tiles) // 16,
+                    len(part) // 16,
                     call.height,
                     call.width // variant.unit,
                     call.span,
                 )
-                self._calls.setdefault(variant.working_dtype, []).append((call.kernels, sizes))
-        self._tiles = upload(torch.frombuffer(tiles, dtype=torch.int64), device) if tiles else None
+                calls.append((call.kernels, (len(live), *sizes)))
+                tiles += part
+        return [
+            (device, dtype, self._upload(torch.frombuffer(tiles, dtype=torch.int64), device), calls)
+            for (device, dtype), (tiles, calls) in sections.items()
+        ]
 
-    def __call__(self, table: Tensor, rows: Sequence[Any] | Tensor) -> None:
-        """Step the leaves. `rows` holds the coefficients, as numbers or already on a device."""
-        if self._tiles is None:
-            return
-        addresses = self._upload(table, self._device)
-        usual = not isinstance(rows, Tensor) and {*map(_conditions, rows)} == _USUAL
-        for dtype, calls in self._calls.items():
-            if isinstance(rows, Tensor):
-                coefficients = rows.to(self._device, dtype)
+    def __call__(
+        self,
+        live: list[bool],
+        cohorts: list[int],
+        means: list[Any],
+        addresses: bytes | bytearray,
+        rows: Any,
+    ) -> None:
+        """Step the live leaves. `rows` has the coefficients, as numbers or already on a device."""
+        key = [live, *[torch.cuda.current_stream(device).cuda_stream for device in self.gpus]]
+        if self._upload.capturing or key != self._key:
+            self._sections = self._select(live)
+            self._key = None if self._upload.capturing else key  # a captured upload has yet to run
+        self._memory[:] = self._pack_head(*cohorts, *means) + addresses
+        self._table.bitwise_right_shift_(self._plan.shifts)
+        on_host = type(rows) is list
+        usual = on_host and {*map(_conditions, rows)} == _USUAL
+        for device, dtype, tiles, calls in self._sections:
+            table, (memory, coefficients) = self._table, self._coefficients[dtype]
+            if on_host:
+                struct.pack_into(
+                    f"{len(rows) * ROW_LENGTH}{_TYPECODES[dtype]}", memory, 0, *chain(*rows)
+                )
             else:
-                values = array(_TYPECODES[dtype], [*chain.from_iterable(rows)])
-                coefficients = self._upload(torch.frombuffer(values, dtype=dtype), self._device)
-            tables = self._tiles, addresses, coefficients
+                coefficients = rows.to(device, dtype)
+            if self.gpus:
+                table = self._upload(table, device)
+                coefficients = self._upload(coefficients, device) if on_host else coefficients
+            tables = tiles, table, coefficients
             for kernels, sizes in calls:
                 kernels[usual](sizes, tables)

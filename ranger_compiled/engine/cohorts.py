@@ -49,5 +49,5 @@ def advance(states: list[leaf.State], counts: list[Any], live: list[bool]) -> No
     if isinstance(counts[0], Tensor):
         torch._foreach_add_(list(compress(counts, live)), 1)
     else:
-        for state, count in compress(zip(states, counts, strict=True), live):
-            state["step"] = count + 1
+        for state in compress(states, live):
+            state["step"] += 1

@@ -31,6 +31,13 @@ def check_param(param: Tensor, options: Options) -> None:
         )
 
 
+def check_replayable(lr: float | Tensor) -> None:
+    """Raise if a graph is being captured that could not follow a tensor `lr`."""
+    on_host = isinstance(lr, Tensor) and lr.is_cpu
+    if on_host and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("replays cannot follow an lr on the CPU. Put it on the GPU.")
+
+
 def _is_expanded(x: Tensor) -> bool:
     return (
         0 in x.stride()
@@ -88,9 +95,18 @@ def fitted(state: dict[str, Any], param: Tensor, options: Options, label: str) -
     return new
 
 
-def count(step: Any, label: str) -> int:
-    """Return a step count as an int."""
+def count(step: Any, label: str, device: torch.device | None = None) -> Any:
+    """Return a step count as an int or, for a capturable optimizer, as a tensor on `device`."""
+    if device is not None and isinstance(step, Tensor):
+        return step.to(device, torch.int64)
     number = step.item() if isinstance(step, Tensor) and step.numel() == 1 else step
     if not isinstance(number, int | float) or number < 0 or number % 1 != 0:
         raise ValueError(f"the step of {label} must be a whole number, 0 or more, but is {step!r}")
-    return int(number)
+    if device is None:
+        return int(number)
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            f"each replay would reset the state of {label}. Take one step before capture."
+        )
+    with torch.inference_mode(False):
+        return torch.full((), int(number), dtype=torch.int64, device=device)

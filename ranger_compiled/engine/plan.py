@@ -141,7 +141,7 @@ class Plan:
             if leaf.rows.groups or (leaf.layout.variant.means != "inline" and not leaf.eager)
         ]
         shifts = zip(*[leaf.layout.variant.shifts for leaf in self.leaves], strict=True)
-        columns = 2 + max(len(slots) for slots in tensors)
-        self.shifts = torch.tensor([*shifts][:columns], device="cpu").view(-1)
+        self.slots = max(map(len, tensors))  # the residuals' column is left out if it is empty
+        self.shifts = torch.tensor([*shifts][: 2 + self.slots], device="cpu").view(-1)
         self.centred = [bool(leaf.rows.width) for leaf in self.leaves]
         self.devices: list[torch.device] = list({x.layout.variant.device: 0 for x in self.leaves})

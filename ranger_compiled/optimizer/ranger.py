@@ -1,6 +1,7 @@
 """The optimizer that users hold."""
 
 import contextlib
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from itertools import compress
@@ -12,7 +13,8 @@ from torch.optim import optimizer as base
 
 from ranger_compiled import options
 from ranger_compiled.engine import inputs, sharding
-from ranger_compiled.engine.runner import Batch, Engine
+from ranger_compiled.engine.binding import Batch
+from ranger_compiled.engine.runner import Engine
 from ranger_compiled.functional import leaf
 from ranger_compiled.optimizer import checkpoint, traced
 
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from ranger_compiled.explain.report import Report
 
 _DEFAULT = options.DEFAULTS
+_GRAD = operator.attrgetter("grad")
 
 
 class _States(defaultdict[Tensor, Any]):
@@ -160,24 +163,25 @@ class Ranger(torch.optim.Optimizer):
         self._opt_called = True
         if self._showing_slow_weights:
             raise RuntimeError("step() cannot run inside slow_weights(): the step would be lost")
-        if (
-            self._engine.capturable
-            and torch.cuda.is_initialized()
-            and torch.cuda.is_current_stream_capturing()
-        ):
-            for group in groups:
-                if isinstance(group["lr"], Tensor) and group["lr"].is_cpu:
-                    raise RuntimeError("replays cannot follow an lr on the CPU. Put it on the GPU.")
-        settings = [options.read(group) for group in groups]
-        params = keys = [param for group in groups for param in group["params"]]
-        owners = [i for i, group in enumerate(groups) for _ in group["params"]]
+        params: list[Tensor] = []
+        owners: list[int] = []
+        settings = []
+        for i, group in enumerate(groups):
+            params += group["params"]
+            owners += [i] * len(group["params"])
+            settings.append(options.read(group))
+            if self._engine.capturable:
+                inputs.check_replayable(group["lr"])
+        keys = params
         if traced is None:
-            grads = [param.grad for param in keys]
+            grads = [*map(_GRAD, keys)]
         else:
             params, grads = map(
                 list, zip(*[traced.get(i, (key, None)) for i, key in enumerate(keys)], strict=True)
             )
-        states: list[Any] = list(map(self.state.get, keys))
+        # A tensor's hash is slow, and the state is usually in the parameters' order already.
+        in_order = len(self.state) == len(keys) and all(map(operator.is_, self.state, keys))
+        states: list[Any] = [*self.state.values()] if in_order else [*map(self.state.get, keys)]
         new = {}
         if not all(states):
             for i, state in enumerate(states):
@@ -196,7 +200,8 @@ class Ranger(torch.optim.Optimizer):
                 lambda i: inputs.label(groups, owners[i], keys[i]),
             )
         )
-        self.state.update(new)
+        if new:
+            self.state.update(new)
 
     def state_dict(self) -> dict[str, Any]:
         """Return a checkpoint, which `torch.load(..., weights_only=True)` can read back."""
