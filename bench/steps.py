@@ -74,7 +74,7 @@ def cpu_step(device):
 
 
 def gpu_step(device):
-    """Ours against the fastest eager peer and fused AdamW, queued (events) and alone (wall clock)"""
+    """Against the foreach peer and fused AdamW, queued (events) and alone (wall clock)"""
     probe, probe_bytes = bandwidth_probe(device)
     names = "GPT-2", "1B decoder", "ResNet-50", "MobileNetV2", "LoRA r=8", "500 tiny", *OTHERS
     for name, dtype in [(x, torch.float32) for x in names] + [

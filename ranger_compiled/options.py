@@ -126,7 +126,7 @@ def parse(given: Mapping[str, Any]) -> Options:
 
 def snapshot(group: Mapping[str, Any]) -> Options:
     """Return a group's options as plain values, waiting for a device if one holds any."""
-    return Options(*[x.item() if isinstance(x, Tensor) else x for x in read(group)[:-1]])
+    return _check(tuple(x.item() if isinstance(x, Tensor) else x for x in read(group)[:-1]))
 
 
 def read(group: Mapping[str, Any]) -> Options:

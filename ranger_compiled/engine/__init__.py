@@ -1,1 +1,1 @@
-"""Runs the step of `functional.leaf` in place, on many tensors at once. It knows no Ranger maths."""
+"""Runs the step of `functional.leaf` in place, on many tensors at once. It has no Ranger maths."""

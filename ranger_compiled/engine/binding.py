@@ -94,6 +94,8 @@ class Binding:
         self, batch: Batch, local: list[Tensor], specs: Any, guard: bool = True
     ) -> tuple[list[Tensor], list[Any]] | None:
         """Return every tensor and the step counts, or None if anything has changed in kind."""
+        if len(batch.states) != len(self._count_types):
+            return None
         try:
             tensors, counts = self._gather(batch, local, specs), [*map(_STEP, batch.states)]
         except KeyError:
@@ -108,7 +110,7 @@ class Binding:
         key = (
             packed[::8].translate(_MISALIGNMENT),
             packed[8 * n : 16 * n],  # which parameters overlap
-            all(addresses) or addresses.count(0),  # which memory has been freed
+            0 if all(addresses) else addresses.count(0),  # which memory has been freed
             batch.groups,
             [*map(_PLANNED, batch.options)],
             specs,

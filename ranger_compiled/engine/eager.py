@@ -1,4 +1,4 @@
-"""The same step without a compiler. Small tensors are packed and large ones cut, to fit the cache."""
+"""The same step without a compiler. Small tensors are packed, and large ones cut into blocks."""
 
 import functools
 import math

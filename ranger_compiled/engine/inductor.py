@@ -42,7 +42,6 @@ _OPTIONS = {
     "triton.cooperative_reductions": False,
     "triton.cudagraphs": False,
     "cpp_wrapper": False,
-    "cpp.dynamic_threads": True,
     "cpp.enable_unsafe_math_opt_flag": False,  # it would undo `precision`'s rounding
     "compile_threads": 1,  # a pool takes longer to start than one kernel takes to build
 }
@@ -55,7 +54,7 @@ class _FixedBlocks(InductorChoices):
         super().__init__()
         self.blocks = blocks
 
-    def triton_kernel_kwargs(self, *arguments: Any) -> dict[str, Any]:  # type: ignore[override]
+    def triton_kernel_kwargs(self, *arguments: Any) -> dict[str, Any]:
         from torch._inductor.codegen.triton import FixedTritonConfig
 
         fixed = FixedTritonConfig({**self.blocks, "num_stages": 1})
@@ -68,6 +67,7 @@ def build(
     memories: Mapping[str, torch.dtype],
     device: torch.device,
     blocks: Mapping[str, int],
+    serial: bool,
 ) -> tuple[Callable[[list[Any]], Any], str, str]:
     """Compile `function(**sizes, **memories)` for all sizes; those given are only hints.
 
@@ -83,8 +83,10 @@ def build(
         arguments.append(shapes.create_symintnode(symbol, hint=hint, source=ConstantSource(name)))
     # Inductor's cache sees neither the block sizes nor how the primitives are lowered.
     tag = f"ranger_compiled {blocks} {zlib.crc32(Path(primitives.__file__).read_bytes())}"
+    # Two stands for any number: the kernel takes as many threads as torch has when it runs.
+    threads = {"cpp.threads": 1 if serial else 2, "cpp.dynamic_threads": not serial}
     with (
-        config.patch(_OPTIONS),
+        config.patch(_OPTIONS | threads),
         torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
         torch._guards.tracing(torch._guards.TracingContext(mode)),
         V.set_choices_handler(_FixedBlocks(blocks)),

@@ -41,6 +41,7 @@ class Variant(NamedTuple):
     lanes: int = 1  # 2 where real and imaginary parts alternate
     pack: int = 1  # how many narrow rows share one pass of the inner loop
     usual: bool = False  # assumes `lower.USUAL`, so it has no branches and no slow weights
+    serial: bool = False  # starts no threads
     aligned: bool = False  # lets Triton use wide loads
     blocks: tuple[tuple[str, int], ...] = ()  # Triton's launch configuration
 
@@ -68,7 +69,11 @@ class Variant(NamedTuple):
         dtypes = "/".join(str(x).removeprefix("torch.") for x in dict.fromkeys(self.dtypes))
         words = [str(self.device), dtypes, "complex" * (self.lanes > 1), f"{self.means} means"]
         words += [f"{self.pack} rows at once" * (self.pack > 1), "usual steps" * self.usual]
-        words += ["aligned" * self.aligned, *(f"{name}={size}" for name, size in self.blocks)]
+        words += [
+            "one thread" * self.serial,
+            "aligned" * self.aligned,
+            *(f"{name}={size}" for name, size in self.blocks),
+        ]
         return ", ".join(filter(None, words))
 
 
@@ -193,6 +198,7 @@ class Kernel:
             tables | memories,
             variant.device,
             dict(variant.blocks),
+            variant.serial,
         )
 
     def __call__(self, sizes: tuple[int, ...], tables: tuple[Any, ...]) -> None:

@@ -124,9 +124,11 @@ def variant_for(layout: Layout, piece: Piece) -> Variant:
     return variant._replace(aligned=aligned, blocks=tuple(blocks.items()))
 
 
-def forms(variant: Variant) -> tuple[Variant, Variant]:
-    """Return the variants for any step and for usual ones. A GPU gains nothing from the second."""
-    return variant, variant._replace(usual=variant.device.type == "cpu")
+def forms(variant: Variant) -> tuple[Variant, ...]:
+    """Return the variants for any step, for usual steps, and for calls too small for threads."""
+    if variant.device.type != "cpu":
+        return (variant,) * 3
+    return variant, variant._replace(usual=True), variant._replace(serial=True)
 
 
 def stage(x: Tensor, order: tuple[int, ...]) -> Tensor:

@@ -15,6 +15,7 @@ from ranger_compiled.engine.kernel import Kernel, Variant
 from ranger_compiled.functional.leaf import is_centred
 from ranger_compiled.options import Options
 
+_FEW_ELEMENTS = 1 << 14  # a call this small is over before a second thread could help
 _MANY_ROWS = 1 << 16  # a piece this tall gets its own call, which keeps the table of tiles small
 
 
@@ -124,7 +125,11 @@ class Plan:
         for (variant, width, span, _), members in batches.items():
             height = math.gcd(*(piece.rows for _, piece in members))
             tiled = [(i, piece, _tiles(i, piece, height)) for i, piece in members]
-            self.calls.append(Call(kernels[variant], height, width, span, tiled))
+            general, usual, serial = kernels[variant]
+            small = width * sum(piece.rows for _, piece in members) <= _FEW_ELEMENTS
+            self.calls.append(
+                Call([serial, serial] if small else [general, usual], height, width, span, tiled)
+            )
         # The longest calls go first, so that a device has work while the rest are launched.
         self.calls.sort(
             key=lambda call: -call.width * sum(piece.rows for _, piece, _ in call.pieces)

@@ -41,6 +41,7 @@ class Engine:
         (tensors, counts), plan = bound, binding.plan
 
         device = self._schedule_device(batch, plan.devices)
+        rows: Any
         if device is None:
             cohort, rows = cohorts.on_host(counts, batch.groups, batch.options)
         else:

@@ -79,7 +79,7 @@ def _beginning(settings: options.Options) -> str:
     if settings.degenerated_to_sgd:
         rest = f"and are rectified from step {first}" if first else "and are never rectified"
         return f"Updates begin at step 1 as momentum SGD, {rest}."
-    return f"Updates begin at step {first}. Until then the moments warm up and gradients move no weight."
+    return f"Updates begin at step {first}. Until then, only the moments warm up."
 
 
 class Report:

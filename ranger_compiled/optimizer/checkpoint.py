@@ -1,5 +1,6 @@
 """The checkpoint format: tensors and plain values, the same for every device and mode."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -44,7 +45,7 @@ def read(
     """Return the groups, and a private copy of the state. Raise if it does not fit `groups`."""
     if not {"state", "param_groups"} <= checkpoint.keys():
         raise ValueError(
-            f"an optimizer checkpoint has 'state' and 'param_groups', but this has {list(checkpoint)[:5]}"
+            f"a checkpoint needs 'state' and 'param_groups', but has {list(checkpoint)[:5]}"
         )
     found, wanted = (
         [len(group["params"]) for group in x] for x in (checkpoint["param_groups"], groups)
@@ -60,7 +61,8 @@ def read(
         )
     if checkpoint["state"] and not any(checkpoint["state"].values()):
         raise ValueError(
-            "every state in the checkpoint is empty. To load a flattened one, call get_optimizer_state_dict first."
+            "every state in the checkpoint is empty. "
+            "To load a flattened one, call get_optimizer_state_dict first."
         )
     notice = ""
     if any("format_version" not in group for group in checkpoint["param_groups"]):
@@ -85,7 +87,8 @@ def read(
                     states[param] = {name: _copy(x, param) for name, x in state.items()} | {
                         "step": step
                     }
-    peers.announce(notice)
+    if notice:
+        warnings.warn(notice, stacklevel=2)
     return new_groups, states
 
 

@@ -187,9 +187,8 @@ class Ranger(torch.optim.Optimizer):
             for i, state in enumerate(states):
                 if not state and grads[i] is not None:
                     states[i] = new[keys[i]] = _new_state(keys[i], settings[owners[i]].state_dtype)
-            keys, params, grads, owners, states = (
-                [*compress(column, states)] for column in (keys, params, grads, owners, states)
-            )
+            columns: list[list[Any]] = [keys, params, grads, owners, states]
+            keys, params, grads, owners, states = ([*compress(x, columns[-1])] for x in columns)
         self._engine.step(
             Batch(
                 params,

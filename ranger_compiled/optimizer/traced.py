@@ -44,7 +44,7 @@ def _run(
 
 _library = torch.library.Library("ranger_compiled", "FRAGMENT")
 _library.define(
-    "step(Tensor(a!)[] params, Tensor[] grads, Tensor[] reals, SymInt handle, int[] positions) -> ()",
+    "step(Tensor(a!)[] params, Tensor[] grads, Tensor[] reals, SymInt handle, int[] at) -> ()",
     tags=[torch.Tag.cudagraph_unsafe],  # the counts advance on the host
 )
 _library.impl("step", _run, "CompositeExplicitAutograd")

@@ -43,7 +43,7 @@ def test_the_default_thresholds_would_spill_and_that_would_be_seen(monkeypatch):
 
 
 def test_slow_weights_are_neither_read_nor_written_between_syncs(device):
-    params = parameters([(5, 37), (5, 37)], device)
+    params = parameters([(500, 37), (500, 37)], device)
     optimizer = train(
         Ranger([{"params": params[:1]}, {"params": params[1:], "k": 2}], compile=True), 6
     )

@@ -11,7 +11,7 @@ from tests.training import assert_same, parameters, snapshot, train
 def test_the_sources_are_those_of_the_kernels_that_step_calls(device, monkeypatch):
     optimizer = Ranger(
         [
-            *parameters([(67, 9), (5, 37)], device),
+            *parameters([(67, 9), (500, 37)], device),
             parameters([(6, 4)], device)[0].detach().t().requires_grad_(),
         ],
         compile=True,
@@ -27,9 +27,9 @@ def test_the_sources_are_those_of_the_kernels_that_step_calls(device, monkeypatc
 
 
 def test_the_table_names_parameters_traffic_and_the_first_update():
-    text = str(Ranger(torch.nn.Linear(59, 10).named_parameters(), compile=True).explain())
+    text = str(Ranger(torch.nn.Linear(599, 100).named_parameters(), compile=True).explain())
     row = next(line for line in text.splitlines() if "usual steps" in line)
-    for cell in ("compiled", "float32", "cpu", "1 of 2", "1 per row", "17,600", "weight, bias"):
+    for cell in ("compiled", "float32", "cpu", "1 of 1", "1 per row", "1,757,067", "weight"):
         assert cell in row
     assert "Updates begin at step 6" in text
 

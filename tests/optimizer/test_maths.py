@@ -5,7 +5,7 @@ import pytorch_optimizer
 import torch
 
 from ranger_compiled import Ranger
-from tests.training import assert_same, gradients, parameters, params_of, snapshot, train
+from tests.training import SHAPES, assert_same, gradients, parameters, params_of, snapshot, train
 
 F64 = torch.float64
 
@@ -40,9 +40,10 @@ def test_it_reduces_to_torchs_radam(device, compile, decouple, dtype):
 )
 def test_it_matches_pytorch_optimizer(device, compile, options):
     options = {"lr": 0.05, "degenerated_to_sgd": True, **options}
+    shapes = (*SHAPES, (130, 131))  # large enough for threads
     assert_matches(
-        Ranger(parameters(device=device, dtype=F64), compile=compile, **options),
-        pytorch_optimizer.Ranger(parameters(dtype=F64), **options),
+        Ranger(parameters(shapes, device, F64), compile=compile, **options),
+        pytorch_optimizer.Ranger(parameters(shapes, dtype=F64), **options),
     )
 
 

@@ -1,4 +1,4 @@
-"""Scenarios that `test_distributed` runs in two processes. Each rank also trains alone, to compare."""
+"""Scenarios that `test_distributed` runs in two processes."""
 
 import sys
 import traceback
