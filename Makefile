@@ -4,7 +4,7 @@ TORCH := torch==2.13.0
 BIN := .venv/bin
 PYTEST := -m pytest -n 2 --dist loadgroup
 
-.PHONY: demo test lint test-versions bench gpu
+.PHONY: demo test lint test-versions test-teeth bench gpu
 
 demo: .venv/demo
 	$(BIN)/python examples/digits.py
@@ -25,6 +25,10 @@ test-versions: .venv/dev
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-newest
 	$(BIN)/uv pip install --quiet --python .venv-newest --upgrade torch -r requirements-dev.txt -e .
 	.venv-newest/bin/python $(PYTEST)
+
+# Break each expression of the spec in turn, and see that a test fails.
+test-teeth: .venv/dev
+	$(BIN)/python tests/mutate_spec.py
 
 bench: .venv/dev
 	$(BIN)/python -m bench

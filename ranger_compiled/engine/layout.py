@@ -114,7 +114,7 @@ def variant_for(layout: Layout, piece: Piece) -> Variant:
         return variant._replace(pack=piece.pack)
     aligned = variant.aligned and not (piece.width % ALIGNMENT or piece.offset % ALIGNMENT)
     if variant.means != "inline":
-        blocks = {"XBLOCK": 1024 if aligned else 256, "num_warps": 8}
+        blocks, aligned = {"XBLOCK": 256, "num_warps": 8}, False
     elif piece.width <= 128:
         blocks = {"XBLOCK": 8, "R0_BLOCK": 64 if aligned else 16, "num_warps": 4}
     elif piece.width <= 1024:

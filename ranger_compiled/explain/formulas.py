@@ -39,11 +39,13 @@ def latex() -> str:
     """Return the spec as one `aligned` environment."""
     known = (x for x in vars(spec).values() if isinstance(x, sympy.Symbol))
     names = {x: rf"\mathrm{{{x}}}".replace("_", r"\_") for x in known if x.name in _WORDS.split()}
-    lines = [
-        " &= ".join(sympy.latex(side, symbol_names=names | _TYPESET) for side in equation)
-        for stage in STAGES.values()
-        for equation in stage.items()
-    ]
+
+    def typeset(x: sympy.Basic) -> str:
+        shown = sympy.latex(x, symbol_names=names | _TYPESET, mul_symbol=r"\,")
+        return f"({shown})" if isinstance(x, sympy.Eq | sympy.And) else shown
+
+    equations = (equation for stage in STAGES.values() for equation in stage.items())
+    lines = [f"{typeset(symbol)} &= {typeset(value)}" for symbol, value in equations]
     return "\\begin{aligned}\n" + " \\\\\n".join(lines) + "\n\\end{aligned}\n"
 
 

@@ -57,7 +57,7 @@ def step(params: Any, grads: Any, state: Any, **hyperparameters: Any) -> tuple[A
             width = math.prod(param.shape[1:])
             mean = leaf.row_means(leaf.row_sums(grad), width)
             if isinstance(width, torch.SymInt):  # an exported program may meet rows of one element
-                mean = torch.where(mean.new_ones(()) * width > 1, mean, 0)
+                mean = torch.where(torch.mul(mean.new_ones(()), width) > 1, mean, 0)
         new = leaf.advance(
             lower.differentiable_update,
             {name: leaf.as_real(x) for name, x in stored.items()},

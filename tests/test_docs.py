@@ -1,0 +1,67 @@
+"""The docs' examples run, and their formulas and excerpts are current."""
+
+import re
+import shlex
+
+import pytest
+import torch
+
+from ranger_compiled.explain import cli, formulas
+from tests.training import ROOT, python
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"^(?:<!-- (.*) -->\n)?```(\w+) ?(.*)\n((?s:.*?))^```$", re.MULTILINE)
+
+
+def blocks(page, language):
+    found = BLOCK.findall(page.read_text("utf-8"))
+    return [(note, words, code) for note, kind, words, code in found if kind == language]
+
+
+@pytest.mark.parametrize("page", [x for x in PAGES if blocks(x, "python")], ids=lambda x: x.name)
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "example"}
+    for note, _, code in blocks(page, "python"):
+        if note == "given a model":
+            names["model"] = torch.nn.Linear(2, 2)
+        if note != "needs cuda" or torch.cuda.is_available():
+            exec(compile(code, str(page), "exec"), names)
+
+
+def test_commands_run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    ((_, _, commands),) = blocks(ROOT / "docs/inspecting.md", "sh")
+    for command in commands.splitlines():
+        cli.main(shlex.split(command)[1:])
+        assert len(capsys.readouterr().out.splitlines()) > 10
+
+
+def test_the_formulas_are_those_of_the_spec():
+    ((_, _, shown),) = blocks(ROOT / "docs/algorithm.md", "math")
+    assert shown == formulas.latex(), "paste in `ranger-compiled explain --stage spec --latex`"
+
+
+@pytest.mark.parametrize("block", blocks(ROOT / "docs/walkthrough.md", "text"), ids=lambda x: x[1])
+def test_excerpts_are_real(block, capsys):
+    def unnumbered(text):  # the numbers in generated names differ between versions of torch
+        return {re.sub(r"(tmp|s|_|%|ptr)\d+", r"\1", line.strip()) for line in text.splitlines()}
+
+    _, stage, excerpt = block
+    cli.main(["explain", "--shape", "768x3072", "--stage", *stage.split()])
+    assert not unnumbered(excerpt) - unnumbered(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda x: x.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [x.lower().replace(" ", "-") for x in headings]
+
+
+def test_the_demo_reaches_97_percent():
+    output = python("examples/digits.py")
+    assert float(re.search(r"Test accuracy: ([\d.]+)%", output)[1]) >= 97
