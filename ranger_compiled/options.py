@@ -49,7 +49,8 @@ _NON_NEGATIVE = (float, lambda x: 0 <= x < math.inf, "a finite number, 0 or more
 _BETA = (float, lambda x: 0 <= x < 1, "a number in [0, 1)")
 _FLAG = (bool, lambda x: x in (0, 1), "True or False")
 _RULES: dict[str, tuple[Callable[[Any], Any], Callable[[Any], bool], str]] = {
-    "lr": _NON_NEGATIVE,
+    # torch's linear schedules end a little below 0, so only `parse` refuses a negative rate.
+    "lr": (float, lambda x: -math.inf < x < math.inf, "a finite number"),
     "eps": _NON_NEGATIVE,
     "weight_decay": _NON_NEGATIVE,
     "beta1": _BETA,
@@ -121,12 +122,21 @@ def parse(given: Mapping[str, Any]) -> Options:
         if name not in DEFAULTS:
             raise TypeError(f"Ranger has no option {name!r}. It has: {', '.join(DEFAULTS)}")
     group = {**DEFAULTS, **given}
-    return _check(_values(group, [group[name] for name in _NAMES]))
+    options = _check(_values(group, [group[name] for name in _NAMES]))
+    if not isinstance(options.lr, Tensor) and options.lr < 0:
+        raise ValueError(f"lr must be 0 or more, but is {options.lr}")
+    return options
 
 
-def snapshot(group: Mapping[str, Any]) -> Options:
-    """Return a group's options as plain values, waiting for a device if one holds any."""
-    return _check(tuple(x.item() if isinstance(x, Tensor) else x for x in read(group)[:-1]))
+def plain(group: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a group's options as Python values, unchecked. It waits for any that a GPU holds."""
+
+    def value(x: Any) -> Any:
+        if isinstance(x, tuple | list):
+            return tuple(map(value, x))
+        return x.item() if hasattr(x, "item") else x
+
+    return {name: value(group[name]) for name in DEFAULTS}
 
 
 def read(group: Mapping[str, Any]) -> Options:

@@ -10,7 +10,6 @@ BAD = [
     ("k", 0),
     ("k", 2.5),
     ("lr", float("nan")),
-    ("lr", -1),
     ("lr", None),
     ("lr", "fast"),
     ("lr", torch.tensor(float("nan"))),
@@ -42,6 +41,20 @@ def test_a_bad_value_is_named_wherever_it_is_given(name, value):
     with pytest.raises(ValueError, match=name):
         optimizer.step()
     assert_same(optimizer, before)
+
+
+def test_a_negative_lr_is_refused_unless_a_schedule_ends_on_it():
+    for lr in (-1, torch.tensor(-1.0)):
+        with pytest.raises(ValueError, match="lr must be"):
+            Ranger(parameters(), lr=lr)
+    optimizer = Ranger(parameters(), compile=True)
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(
+        optimizer, 0.01, total_steps=20, anneal_strategy="linear"
+    )
+    train(optimizer, 20, step=lambda: (optimizer.step(), scheduler.step()))
+    assert optimizer.param_groups[0]["lr"] < 0
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert {state["step"] for state in train(optimizer, 1).state.values()} == {21}
 
 
 @pytest.mark.parametrize("name", ["foreach", "N_sma_threshhold", "weight_decy"])

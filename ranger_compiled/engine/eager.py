@@ -38,7 +38,10 @@ def _step(tensors: dict[str, Tensor], centred: bool, mean: Tensor | None, row: A
     if centred and mean is None:
         mean = leaf.row_means(leaf.row_sums(grad), math.prod(grad.shape[1:]))
     if isinstance(row, Tensor):
-        update, row = lower.update, row.to(grad.device, working_dtype(grad.dtype)).unbind()
+        update, row = (
+            lower.update,
+            row.to(grad.device, working_dtype(tensors["param"].dtype)).unbind(),
+        )
     else:
         update = _update_for(row, centred)
     if grad.is_complex():

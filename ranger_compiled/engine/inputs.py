@@ -68,6 +68,7 @@ def check_tensors(tensors: dict[str, Tensor], label: str) -> None:
             raise RuntimeError(f"the memory of the {name} of {label} has been freed")
 
 
+@torch.inference_mode(False)  # the state has to outlive the mode in which it was made
 def fitted(state: dict[str, Any], param: Tensor, options: Options, label: str) -> leaf.State:
     """Return `state` with its buffers on the device and in the dtypes that `param` needs now."""
     dtypes = precision.state_dtypes(param.dtype, options.state_dtype)
@@ -90,8 +91,7 @@ def fitted(state: dict[str, Any], param: Tensor, options: Options, label: str) -
                 f"the {name} of {label} is not sharded as the parameter is. "
                 "Reshard checkpoints with torch.distributed.checkpoint."
             )
-        # Unused state is saved as expanded zeros, and ZeRO puts that straight back.
-        new[name] = x.to(sharding.local(param).device, dtype, copy=_is_expanded(x))
+        new[name] = x.to(sharding.local(param).device, dtype)
     return new
 
 

@@ -64,6 +64,7 @@ def describe(tensors: Mapping[str, Tensor], centred: bool, split: bool) -> Layou
         if not is_dense(x, order)
         or x.is_conj()
         or x.is_neg()
+        or x._is_zerotensor()  # autograd's zeros that have no memory
         or x.data_ptr() % (x.element_size() // lanes)
     )
     aligned = param.is_cuda and not any(

@@ -72,6 +72,7 @@ class Engine:
         means = sharding.row_means(
             {i: (tensors[i], plan.leaves[i].rows) for i in plan.given_means if live[i]}
         )
+        means = {i: x.to(plan.leaves[i].layout.variant.working_dtype) for i, x in means.items()}
         copies, addresses = {}, bytearray(binding.addresses)
         for i in filter(live.__getitem__, plan.staged):
             for name in plan.leaves[i].layout.staged:

@@ -38,7 +38,7 @@ def _explain(arguments: argparse.Namespace) -> None:
         raise ValueError(f"--stage {stage} needs a --shape, such as 768x3072")
     if stage == "mlir":
         return print(export_mlir(arguments.shape, dtype, arguments.dialect))
-    if arguments.device.startswith("cuda") and not torch.cuda.is_available():
+    if arguments.device == "cuda" and not torch.cuda.is_available():
         raise ValueError("this PyTorch sees no CUDA device: use --device cpu")
     param = torch.empty(arguments.shape, dtype=dtype, device=arguments.device, requires_grad=True)
     report = Ranger([param]).explain()
@@ -92,7 +92,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     explain.add_argument("--shape", type=_shape, help="the parameter's shape, such as 768x3072")
     explain.add_argument("--dtype", choices=_DTYPES, default="float32")
-    explain.add_argument("--device", default="cpu", help="cpu (the default) or cuda")
+    explain.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     explain.add_argument("--latex", action="store_true", help="print the spec as LaTeX")
     explain.add_argument("--dialect", choices=("torch", "linalg"), default="torch", help="for mlir")
     explain.set_defaults(run=_explain)

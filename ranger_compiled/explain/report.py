@@ -53,11 +53,13 @@ class KernelReport:
         return {kind: n for kind, n in (("per row", len(sizes) - full), ("full-size", full)) if n}
 
 
-def _slots(param: Tensor, state: Mapping[str, Any], settings: options.Options) -> dict[str, Tensor]:
+def _slots(
+    param: Tensor, state: Mapping[str, Any], settings: options.Options, label: str
+) -> dict[str, Tensor]:
     """Return a parameter's tensors as the next step will find them, without allocating any."""
     local = sharding.local(param)
     slots = {"grad": local if param.grad is None else sharding.local(param.grad), "param": local}
-    inputs.check_tensors(slots, "a parameter")
+    inputs.check_tensors(slots, label)
     for name, dtype in precision.state_dtypes(param.dtype, settings.state_dtype).items():
         like = sharding.local(state.get(name, local))
         ready = name in state and like.dtype == dtype
@@ -79,7 +81,7 @@ def _beginning(settings: options.Options) -> str:
     if settings.degenerated_to_sgd:
         rest = f"and are rectified from step {first}" if first else "and are never rectified"
         return f"Updates begin at step 1 as momentum SGD, {rest}."
-    return f"Updates begin at step {first}. Until then, only the moments warm up."
+    return f"Updates begin at step {first}. Until then, gradients move no weight."
 
 
 class Report:
@@ -96,25 +98,24 @@ class Report:
         params, slots = [], []
         beginnings = defaultdict(list)
         for index, group in enumerate(groups):
-            settings = options.snapshot(group)
+            settings = options.read(options.plain(group))
             beginnings[_beginning(settings)].append(str(index))
             for place, param in enumerate(group["params"]):
                 if param.requires_grad or param.grad is not None or state.get(param):
                     params.append(param)
-                    slots.append(_slots(param, state.get(param, {}), settings))
                     self._settings.append(settings)
                     self._names.append(
                         group["param_names"][place]
                         if "param_names" in group
                         else f"{index}.{place}"
                     )
+                    slots.append(_slots(param, state.get(param, {}), settings, self._names[-1]))
         self._notes = [
             text if len(beginnings) == 1 else f"Group {', '.join(indices)}: {text}"
             for text, indices in beginnings.items()
         ]
         if params:
-            # A failed compile is something to report, even where `step()` would raise it.
-            self._describe(Plan(params, slots, self._settings, False if compile is False else None))
+            self._describe(Plan(params, slots, self._settings, compile))
 
     def _describe(self, plan: Plan) -> None:
         served: dict[Kernel, list[list[tuple[int, int]]]] = defaultdict(list)

@@ -86,6 +86,7 @@ def advance(
     if "residual" in stored:
         wide["param"] = precision.join(param, stored["residual"])
     grad = grad if grad.dtype == dtype else grad.to(dtype)
+    mean = mean if mean is None or mean.dtype == dtype else mean.to(dtype)
     *row, key = row
     results = update(
         *[wide.get(name) for name in lower.STORED], grad, 0 if mean is None else mean, *row

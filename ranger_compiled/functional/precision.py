@@ -21,7 +21,7 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
 def state_dtypes(dtype: torch.dtype, state_dtype: torch.dtype | None) -> dict[str, torch.dtype]:
     """Return the buffers that a parameter of `dtype` needs, with the dtype of each."""
     if dtype not in _SUPPORTED:
-        raise TypeError(f"Ranger cannot step a {dtype} parameter. Use one of {_SUPPORTED}.")
+        raise TypeError(f"Ranger cannot step a {dtype!r} parameter. Use one of {_SUPPORTED}.")
     buffers = lower.STORED[1:]
     if dtype == state_dtype:
         return dict.fromkeys(buffers, dtype)
@@ -63,10 +63,10 @@ def join(param: Tensor, residual: Tensor) -> Tensor:
 def noise_key(t: _Integer, seed: _Integer) -> _Integer:
     """Hash a step count and a seed to a place in the noise. No product overflows an int64."""
     key = t
-    for salt in (0x2545F491, seed & 0x7FFFFFFF, seed >> 31):
-        key = ((key ^ salt) & 0x7FFFFFFF) * 0x5BD1E995
-        key = key ^ (key >> 29)
-    return (key >> 8) & (NOISE_PERIOD - 1)
+    for salt in (0x2545F491, seed % 2**31, seed // 2**31):
+        key = (key + salt) % 2**31 * 0x5BD1E995
+        key = key ^ (key // 2**29)
+    return key // 2**8 % NOISE_PERIOD
 
 
 def noise(places: Tensor) -> Tensor:
@@ -75,7 +75,7 @@ def noise(places: Tensor) -> Tensor:
     The key makes each element's noise uniform, and fresh at every step. Stepping by the golden
     ratio spreads it evenly over neighbours.
     """
-    return ((places * 20251 & (NOISE_PERIOD - 1)).float() + 0.5) / NOISE_PERIOD - 0.5
+    return ((places * 20251 % NOISE_PERIOD).float() + 0.5) / NOISE_PERIOD - 0.5
 
 
 def round_stochastically(x: Tensor, noise: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """The pure step over a pytree of tensors."""
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -37,7 +37,7 @@ def step(params: Any, grads: Any, state: Any, **hyperparameters: Any) -> tuple[A
     live = [i for i, grad in enumerate(gradients) if grad is not None]
     if not live:
         return params, state
-    if any(states[i]["exp_avg"].dtype == torch.bfloat16 for i in live):
+    if any(states[i]["exp_avg"].dtype == torch.bfloat16 for i in live):  # as `init` was asked
         settings = options.parse({**hyperparameters, "state_dtype": torch.bfloat16})
 
     device = leaves[live[0]].device
@@ -52,12 +52,17 @@ def step(params: Any, grads: Any, state: Any, **hyperparameters: Any) -> tuple[A
                     f"leaf {i} has shape {tuple(param.shape)}, so its {name} must be dense and "
                     f"of that shape, but it is {x.layout} of shape {tuple(x.shape)}"
                 )
+        wanted = {"param": param.dtype, **precision.state_dtypes(param.dtype, settings.state_dtype)}
+        if (found := {name: x.dtype for name, x in stored.items()}) != wanted:
+            raise ValueError(
+                f"leaf {i} needs {wanted}, but has {found}. Make its state with init()."
+            )
         mean = None
         if leaf.is_centred(param.shape, settings):
             width = math.prod(param.shape[1:])
             mean = leaf.row_means(leaf.row_sums(grad), width)
             if isinstance(width, torch.SymInt):  # an exported program may meet rows of one element
-                mean = torch.where(torch.mul(mean.new_ones(()), width) > 1, mean, 0)
+                mean = torch.where(mean.new_ones(()).mul(cast(int, width)) > 1, mean, 0)
         new = leaf.advance(
             lower.differentiable_update,
             {name: leaf.as_real(x) for name, x in stored.items()},

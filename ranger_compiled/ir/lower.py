@@ -102,7 +102,8 @@ def _fold(values: dict[sympy.Basic, sympy.Basic]) -> tuple[dict[Any, Any], list[
             values[symbol] = value
         else:
             equations[symbol] = value
-    return equations, [symbol.xreplace(values) for symbol in _RESULTS]
+    results = [symbol.xreplace(values) for symbol in _RESULTS]
+    return equations, [sympy.Symbol(f"full_like(g, {x})") if x.is_Number else x for x in results]
 
 
 _usual = {

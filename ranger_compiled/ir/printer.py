@@ -74,7 +74,7 @@ FLOAT_NAMES = {
     "expm1": math.expm1,
     "log": lambda x: math.log(x) if x else -math.inf,
 }
-TENSOR_NAMES = {name: getattr(torch, name) for name in (*FLOAT_NAMES, "where")}
+TENSOR_NAMES = {name: getattr(torch, name) for name in (*FLOAT_NAMES, "where", "full_like")}
 
 
 def define(

@@ -4,6 +4,7 @@ import warnings
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from ranger_compiled import options
@@ -15,6 +16,10 @@ FORMAT_VERSION = 1
 Group = dict[str, Any]
 
 
+def is_trainable(param: Tensor) -> bool:
+    return param.requires_grad and not torch.nn.parameter.is_lazy(param)
+
+
 def write(packed: dict[str, Any], groups: list[Group]) -> dict[str, Any]:
     """Complete what `Optimizer.state_dict` has packed.
 
@@ -23,15 +28,16 @@ def write(packed: dict[str, Any], groups: list[Group]) -> dict[str, Any]:
     """
     states = {}
     for saved, group in zip(packed["param_groups"], groups, strict=True):
-        settings = options.snapshot(group)
-        saved |= settings.group()
+        saved |= options.plain(group)
         for key, param in zip(saved["params"], group["params"], strict=True):
             if state := packed["state"].get(key):
                 states[key] = {**state, "step": int(state["step"])}
-            elif param.requires_grad:
-                # Expanded zeros take no room. Shards have to be real.
-                like = param.new_empty(()) if type(param.data) is Tensor else param
-                zeros = leaf.buffers(like, settings.state_dtype)
+            elif is_trainable(param):
+                # Expanded zeros take no room, but a distributed checkpoint cannot load into them.
+                like = (
+                    param if dist.is_available() and dist.is_initialized() else param.new_empty(())
+                )
+                zeros = leaf.buffers(like, group["state_dtype"])
                 states[key] = {
                     "step": 0,
                     **{name: x.expand(param.shape) for name, x in zeros.items()},
@@ -78,6 +84,9 @@ def read(
         if missing := options.DEFAULTS.keys() - saved.keys():
             raise ValueError(f"a group in the checkpoint lacks {', '.join(sorted(missing))}")
         settings = options.read(saved)
+        if settings.state_dtype != group["state_dtype"]:
+            notice = f"The checkpoint's state_dtype={settings.state_dtype} replaces "
+            notice += f"{group['state_dtype']}."
         new_groups.append({**saved, **settings.group(), "format_version": FORMAT_VERSION})
         for key, param in zip(saved["params"], group["params"], strict=True):
             if state := checkpoint["state"].get(key):
@@ -92,6 +101,7 @@ def read(
     return new_groups, states
 
 
+@torch.inference_mode(False)
 def _copy(value: Any, param: Tensor) -> Any:
     """Copy a buffer into the parameter's own layout."""
     if not isinstance(value, Tensor) or value.shape != param.shape:

@@ -3,10 +3,16 @@
 from typing import Any
 
 from ranger_compiled import options
+from ranger_compiled.ir import lower
 
 _COMMON = {"lr", "betas", "alpha", "k", "eps", "weight_decay", "step_counter"}
 _UNSUPPORTED = ("adanorm", "adam_debias")
+# Their bookkeeping, and options that they would have ignored in a group.
 _THEIRS = {"step", "step_counter", "foreach", "N_sma_threshhold", "adanorm_r", *_UNSUPPORTED}
+_THEIRS |= options.DEFAULTS.keys() - _COMMON - {"weight_decouple", "fixed_decay"}
+_FOREIGN = (
+    "this checkpoint is not from ranger_compiled, pytorch_optimizer.Ranger or pytorch_ranger.Ranger"
+)
 _INERT = {"state_dtype", "seed"}  # ours alone, so not worth a warning
 
 
@@ -14,17 +20,17 @@ def convert(checkpoint: dict[str, Any], groups: list[dict[str, Any]]) -> tuple[d
     """Return the checkpoint in our terms, and a notice of the options taken from `groups`."""
     new_groups, states, taken = [], {}, []
     for saved, group in zip(checkpoint["param_groups"], groups, strict=True):
-        if missing := _COMMON - saved.keys():
-            raise ValueError(
-                "this checkpoint is not from ranger_compiled, pytorch_optimizer.Ranger or "
-                f"pytorch_ranger.Ranger: its groups lack {', '.join(sorted(missing))}"
-            )
+        missing = _COMMON - saved.keys()
+        if "weight_decouple" not in saved and "N_sma_threshhold" not in saved:
+            missing.add("weight_decouple or N_sma_threshhold")
+        if missing:
+            raise ValueError(f"{_FOREIGN}: its groups lack {', '.join(sorted(missing))}")
         if used := [name for name in _UNSUPPORTED if saved.get(name)]:
             raise ValueError(
                 f"the checkpoint was trained with {' and '.join(used)}, which Ranger here lacks"
             )
         new = {name: value for name, value in saved.items() if name not in _THEIRS}
-        if "N_sma_threshhold" in saved:  # pytorch-ranger, where these three are not options
+        if "weight_decouple" not in saved:  # pytorch-ranger, where these three are not options
             new |= {"degenerated_to_sgd": True, "weight_decouple": True, "fixed_decay": False}
             new["n_sma_threshold"] = saved["N_sma_threshhold"]
         lacking = {name: group[name] for name in options.DEFAULTS if name not in new}
@@ -32,6 +38,8 @@ def convert(checkpoint: dict[str, Any], groups: list[dict[str, Any]]) -> tuple[d
         new_groups.append(new | lacking)
         for key in saved["params"]:
             if state := checkpoint["state"].get(key):
+                if strange := state.keys() - {"step", *lower.STORED}:
+                    raise ValueError(f"{_FOREIGN}: its state has {', '.join(sorted(strange))}")
                 # pytorch_optimizer counts steps for the whole group.
                 states[key] = {"step": saved["step"], **state} if "step" in saved else state
     notice = (

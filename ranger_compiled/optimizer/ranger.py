@@ -16,7 +16,7 @@ from ranger_compiled.engine import inputs, sharding
 from ranger_compiled.engine.binding import Batch
 from ranger_compiled.engine.runner import Engine
 from ranger_compiled.functional import leaf
-from ranger_compiled.optimizer import checkpoint, traced
+from ranger_compiled.optimizer import checkpoint, slow, traced
 
 if TYPE_CHECKING:
     from ranger_compiled.explain.report import Report
@@ -98,6 +98,7 @@ class Ranger(torch.optim.Optimizer):
         self._engine = Engine(compile, capturable)
         self._handle = traced.register(self)
         self._showing_slow_weights = False
+        self._placeholders: dict[Tensor, leaf.State] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "modes": (self._engine.compile, self._engine.capturable)}
@@ -113,7 +114,7 @@ class Ranger(torch.optim.Optimizer):
         super().add_param_group(param_group)
         group = self.param_groups.pop()
         group |= options.parse({name: group[name] for name in _DEFAULT}).group()
-        settings = options.read(group)
+        settings = options.parse(options.plain(group))  # the values of tensors too
         if len(set(group["params"])) != len(group["params"]):
             raise ValueError("a parameter is in this group twice. List each one once.")
         for param in group["params"]:
@@ -163,6 +164,8 @@ class Ranger(torch.optim.Optimizer):
         self._opt_called = True
         if self._showing_slow_weights:
             raise RuntimeError("step() cannot run inside slow_weights(): the step would be lost")
+        if self._placeholders:
+            self._drop_placeholders()
         params: list[Tensor] = []
         owners: list[int] = []
         settings = []
@@ -202,13 +205,21 @@ class Ranger(torch.optim.Optimizer):
         if new:
             self.state.update(new)
 
+    def _drop_placeholders(self) -> None:
+        """Forget the state that `state_dict` made up, since the parameters may have changed."""
+        for param, state in self._placeholders.items():
+            if self.state.get(param) is state and not state["step"]:
+                del self.state[param]
+        self._placeholders.clear()
+
     def state_dict(self) -> dict[str, Any]:
         """Return a checkpoint, which `torch.load(..., weights_only=True)` can read back."""
+        self._drop_placeholders()
         if not any(self.state.values()):  # a distributed checkpoint is loaded into these buffers
             for group in self.param_groups:
-                for param in group["params"]:
-                    if param.requires_grad:
-                        self.state[param] = _new_state(param, group["state_dtype"])
+                for param in filter(checkpoint.is_trainable, group["params"]):
+                    self._placeholders[param] = _new_state(param, group["state_dtype"])
+            self.state.update(self._placeholders)
         with self.register_state_dict_post_hook(
             lambda _, packed: checkpoint.write(packed, self.param_groups), prepend=True
         ):
@@ -228,9 +239,12 @@ class Ranger(torch.optim.Optimizer):
 
         def after(_: Any) -> None:
             self.state.update(states)
+            self._placeholders.clear()
+            filled: dict[Tensor, float] = {}
             for group, lr in zip(self.param_groups, rates, strict=True):
                 if isinstance(lr, Tensor):  # schedulers and graphs hold on to this tensor
-                    group["lr"] = lr.fill_(group["lr"])
+                    agrees = filled.setdefault(lr, group["lr"]) == group["lr"]
+                    group["lr"] = (lr if agrees else lr.clone()).fill_(group["lr"])
 
         with (
             self.register_load_state_dict_pre_hook(before),
@@ -238,32 +252,21 @@ class Ranger(torch.optim.Optimizer):
         ):
             super().load_state_dict(state_dict)
 
-    def _stepped(self) -> list[tuple[Tensor, leaf.State]]:
-        return [(p.detach(), state) for p, state in self.state.items() if state and state["step"]]
-
     @contextlib.contextmanager
     def slow_weights(self) -> Iterator[None]:
         """Put the slow weights into the model for the length of a `with` block."""
-        stepped = self._stepped()
-        fast = [param.clone() for param, _ in stepped]
         was_showing, self._showing_slow_weights = self._showing_slow_weights, True
         try:
-            for param, state in stepped:
-                param.copy_(state["slow_buffer"])
-            yield
+            with slow.shown(self.state):
+                yield
         finally:
-            for (param, _), weights in zip(stepped, fast, strict=True):
-                param.copy_(weights)
             self._showing_slow_weights = was_showing
 
     def reset_slow_weights(self) -> None:
         """Set the slow weights to the weights. Call it after loading or pruning in mid-run."""
         if self._showing_slow_weights:
             raise RuntimeError("reset_slow_weights() cannot run inside slow_weights()")
-        for param, state in self._stepped():
-            state["slow_buffer"].copy_(param)
-            if "residual" in state:
-                state["residual"].zero_()
+        slow.reset(self.state)
 
     def explain(self) -> "Report":
         """Report what `step()` runs: formulas, graphs and kernels. It changes nothing."""

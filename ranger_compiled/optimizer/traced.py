@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _optimizers: "weakref.WeakValueDictionary[int, Ranger]" = weakref.WeakValueDictionary()
 _handles = itertools.count()
+_REST = [x for x in options.DEFAULTS if x not in (*options.REAL, "betas", "state_dtype", "seed")]
 
 
 def register(optimizer: "Ranger") -> int:
@@ -31,20 +32,23 @@ def _run(
     params: list[Tensor],
     grads: list[Tensor],
     reals: list[Tensor],
+    rest: list[float],
     handle: int,
     positions: list[int],
 ) -> None:
     optimizer = _optimizers[handle]
-    groups, values = [], iter(reals)
+    groups, values, constants = [], iter(reals), iter(rest)
     for group in optimizer.param_groups:
-        now = dict(zip(options.REAL, values, strict=False))
+        now: dict[str, Any] = dict(zip(options.REAL, values, strict=False))
+        now |= dict(zip(_REST, constants, strict=False))
         groups.append({**group, **now, "betas": (now["beta1"], now["beta2"])})
     optimizer._update(groups, dict(zip(positions, zip(params, grads, strict=True), strict=True)))
 
 
 _library = torch.library.Library("ranger_compiled", "FRAGMENT")
 _library.define(
-    "step(Tensor(a!)[] params, Tensor[] grads, Tensor[] reals, SymInt handle, int[] at) -> ()",
+    "step(Tensor(a!)[] params, Tensor[] grads, Tensor[] reals, float[] rest, SymInt handle, "
+    "int[] positions) -> ()",
     tags=[torch.Tag.cudagraph_unsafe],  # the counts advance on the host
 )
 _library.impl("step", _run, "CompositeExplicitAutograd")
@@ -56,9 +60,9 @@ def step(groups: list[dict[str, Any]], handle: int) -> None:
     params = [param for group in groups for param in group["params"]]
     positions = [i for i, param in enumerate(params) if param.grad is not None]
     params = [params[i] for i in positions]
-    reals = []
+    # The options go through the graph because Dynamo defers writes to a group until after it.
+    reals, rest = [], [float(group[name]) for group in groups for name in _REST]
     for group in groups:
-        # These go through the graph because Dynamo defers writes to a group until after it.
         named = {**group, "beta1": group["betas"][0], "beta2": group["betas"][1]}
         for name in options.REAL:
             x = named[name]
@@ -69,5 +73,5 @@ def step(groups: list[dict[str, Any]], handle: int) -> None:
             )
     with torch.no_grad():
         torch.ops.ranger_compiled.step(
-            params, [param.grad for param in params], reals, handle, positions
+            params, [param.grad for param in params], reals, rest, handle, positions
         )

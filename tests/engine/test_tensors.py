@@ -138,3 +138,25 @@ def test_ambient_modes_change_nothing(make, device):
     with torch.inference_mode(), torch.autocast(device, torch.bfloat16):
         train(optimizer, 3)
     assert_same(train(optimizer, 5, start=3), train(make(), 8))
+
+
+def test_autograds_memoryless_zero_gradient_is_zero(make):
+    pair = train(make([(4, 16)]), 7), train(make([(4, 16)]), 7)
+    for optimizer, function in zip(pair, (torch.sgn, lambda x: x * 0), strict=True):
+        optimizer.zero_grad()
+        function(params_of(optimizer)[0]).sum().backward()
+        optimizer.step()
+    assert_same(*pair)
+
+
+@pytest.mark.parametrize("dtypes", [(torch.float64, torch.float32), (torch.float32, torch.float64)])
+def test_a_gradient_may_have_another_dtype(device, compile, dtypes):
+    def run(grad_dtype):
+        param = parameters([(16, 4)], device, dtypes[0])[0].detach().t().requires_grad_()
+        param.grad_dtype = grad_dtype
+        param.grad = (param.detach().float() + 3).to(grad_dtype)
+        optimizer = Ranger([param], compile=compile)
+        optimizer.step()
+        return optimizer
+
+    assert_same(run(dtypes[1]), run(dtypes[0]), tolerance=1e-6)

@@ -77,3 +77,9 @@ def test_16_bit_weights_take_a_residual():
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         export_mlir(**{"shape": (2, 3), **arguments})
+
+
+def test_bf16_state_is_exported():
+    text = export_mlir((3, 8), torch.bfloat16, "linalg", state_dtype=torch.bfloat16)
+    assert "tensor<3x8xbf16>) -> (tensor<3x8xbf16>, tensor<i64>, tensor<3x8xbf16>" in text
+    load(text)

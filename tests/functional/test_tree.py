@@ -101,5 +101,9 @@ def test_bad_input_is_named():
         functional.step(params, params, state, k=0)
     with pytest.raises(ValueError, match=r"gradient must be dense.*\(4,\)"):
         functional.step(params, [torch.ones(4)], state)
+    with pytest.raises(ValueError, match="init"):
+        functional.step([params[0].half()], params, state)
+    with pytest.raises(ValueError, match="init"):
+        functional.step(params, params, state, state_dtype=torch.bfloat16)
     with pytest.raises(TypeError, match="int64"):
         functional.init(torch.arange(3))

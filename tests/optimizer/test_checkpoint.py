@@ -42,10 +42,16 @@ def test_resuming_at_any_step_is_bit_equal(device, compile, dtype, state_dtype):
     unbroken = train(make(), 19)
     for stop in range(13):
         assert_same(
-            train(resumed(train(make(), stop), compile=compile), 19 - stop, start=stop), unbroken
+            train(
+                resumed(train(make(), stop), state_dtype=state_dtype, compile=compile),
+                19 - stop,
+                start=stop,
+            ),
+            unbroken,
         )
 
 
+@pytest.mark.filterwarnings("ignore:The checkpoint's state_dtype")
 def test_a_version_1_file_opens_whole():
     saved = torch.load(ROOT / "tests/optimizer/version_1.pt", weights_only=True)
     optimizer = Ranger([{"params": [x]} for x in saved["params"]], compile=True)
@@ -155,3 +161,49 @@ def test_another_rangers_run_goes_on_along_the_same_path(stop, peer, theirs, our
         params_of(train(optimizer, 20, start=stop)), params_of(train(other, 20, start=stop))
     )
     assert_same(resumed(optimizer), optimizer)
+
+
+def test_groups_that_shared_a_tensor_lr_get_their_own_rates_back():
+    def make(*rates):
+        return Ranger([{"params": parameters(), "lr": lr} for lr in rates])
+
+    optimizer = make(*[torch.tensor(1.0)] * 2)
+    optimizer.load_state_dict(make(0.25, 0.5).state_dict())
+    assert [group["lr"].item() for group in optimizer.param_groups] == [0.25, 0.5]
+
+
+def test_asking_a_new_optimizer_for_its_state_binds_it_to_nothing():
+    params = [*parameters([(2,), (2,)]), torch.nn.UninitializedParameter()]
+    optimizer = Ranger(params, compile=True)
+    optimizer.state_dict()
+    wanted = parameters([(3,), (4,)])
+    params[0].data = wanted[0].detach().clone()
+    optimizer.param_groups[0]["params"] = [params[0], wanted[1]]
+    assert len(train(optimizer, 7).state_dict()["state"]) == 2
+    assert_same(optimizer, train(Ranger(parameters([(3,), (4,)]), compile=True), 7))
+
+
+def test_a_checkpoint_loaded_in_inference_mode_trains(compile):
+    original = train(Ranger(parameters(), compile=compile), 7)
+    optimizer = resumed(original, compile=compile)
+    with torch.inference_mode():
+        optimizer.load_state_dict(original.state_dict())
+    assert_same(train(optimizer, 6), train(original, 6))
+
+
+def test_a_change_of_state_dtype_is_announced():
+    with pytest.warns(UserWarning, match="state_dtype=None replaces torch.bfloat16"):
+        resumed(train(Ranger(parameters(), compile=True), 1), state_dtype=BF16)
+
+
+def test_keys_that_another_ranger_ignored_stay_ignored():
+    groups = [{"params": parameters(), "use_gc": False, "N_sma_threshhold": 9}]
+    other = train(pytorch_optimizer.Ranger(groups, weight_decouple=False), 3)
+    with pytest.warns(UserWarning, match="use_gc=True"):
+        (group,) = resumed(other).param_groups
+    assert (group["use_gc"], group["n_sma_threshold"], group["weight_decouple"]) == (True, 5, False)
+
+
+def test_a_relative_of_ranger_is_refused():
+    with pytest.raises(ValueError, match="not from"):
+        resumed(train(pytorch_ranger.RangerVA(parameters()), 3))

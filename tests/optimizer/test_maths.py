@@ -145,3 +145,8 @@ def test_the_count_is_exact_beyond_float32(device, compile):
     state["step"] = 2**24
     train(optimizer, 3)
     assert state["step"] == 2**24 + 3
+
+
+def test_full_decay_zeroes_the_weights(device, compile):
+    optimizer = train(Ranger(parameters(device=device), lr=1, weight_decay=1, compile=compile), 2)
+    assert not any(param.any() for param in params_of(optimizer))

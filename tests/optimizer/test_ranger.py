@@ -163,3 +163,17 @@ def test_resetting_slow_weights_keeps_pruned_weights_pruned(make, dtype):
     optimizer.param_groups[0]["lr"] = 0
     train(optimizer, 4)
     assert not param.any()
+
+
+def test_slow_weights_survive_a_cast_of_the_model_and_reach_into_autocast(device):
+    model = torch.nn.Linear(37, 5).to(device)
+    optimizer = train(Ranger(model.parameters(), lr=10, compile=True), 9)
+    optimizer.zero_grad()
+    before, x = snapshot(optimizer), torch.ones(1, 37, device=device)
+    with torch.autocast(device):
+        fast = model(x)
+        with optimizer.slow_weights():
+            assert not torch.equal(model(x), fast)
+            model.half().float()
+        assert torch.equal(model(x), fast)
+    assert_same(optimizer, before)

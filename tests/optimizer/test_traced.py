@@ -34,14 +34,15 @@ def test_a_scheduled_run_is_the_same_with_no_break_and_at_most_two_compiles(
     assert 1 <= counter.frame_count <= 2
 
 
-def test_an_lr_set_inside_the_graph_applies_to_that_step(counter):
+def test_options_set_inside_the_graph_apply_to_that_step(counter):
     def run(wrap):
         optimizer = Ranger(parameters(), compile=True)
 
         @wrap
         def step(lr):
-            optimizer.param_groups[0]["lr"] = lr
+            optimizer.param_groups[0].update(lr=lr, maximize=True)
             optimizer.step()
+            optimizer.param_groups[0]["maximize"] = False
             return params_of(optimizer)[0].sum()  # must see the stepped weights
 
         sums = []

@@ -83,10 +83,15 @@ def fsdp2(folder):
         fit(model, optimizer, part=my_half())
     assert_as_one_process(model)
     assert not optimizer.explain().eager
-    with optimizer.slow_weights():
-        slow = [optimizer.state[x]["slow_buffer"] for x in model.parameters()]
-        torch.testing.assert_close(whole(model.parameters()), whole(slow))
-    assert_as_one_process(model)
+    alone, x = network(), torch.ones(2, 7)
+    reference = Ranger(alone.parameters(), **OPTIONS)
+    fit(alone, reference)
+    with torch.no_grad():
+        fast = model(x)  # this leaves the root's weights gathered
+        with optimizer.slow_weights(), reference.slow_weights():
+            torch.testing.assert_close(model(x), alone(x))
+            assert not torch.allclose(model(x), fast)
+        assert torch.equal(model(x), fast)
 
 
 def fsdp2_compiled_step(folder):

@@ -1,0 +1,53 @@
+"""Move the slow weights into the model and out again."""
+
+import contextlib
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from ranger_compiled.engine import sharding
+from ranger_compiled.functional.leaf import State
+
+
+def _stepped(states: Mapping[Tensor, State]) -> dict[Tensor, State]:
+    """Before its first step, a parameter is its own slow weight."""
+    return {param: state for param, state in states.items() if state and state["step"]}
+
+
+@torch.no_grad()
+def _overwrite(params: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    """Set the weights, and drop the copies of them that a forward pass would use instead."""
+    if any(map(sharding.is_sharded, params)) and (
+        fsdp := sys.modules.get("torch.distributed.fsdp")
+    ):
+        from torch.distributed._composable_state import _module_state_mapping
+
+        for module in list(_module_state_mapping):
+            if isinstance(module, fsdp.FSDPModule):
+                module.reshard()  # a root keeps its gathered weights after a forward pass
+    for param, value in zip(params, values, strict=True):
+        param.copy_(value)
+    torch.clear_autocast_cache()
+
+
+@contextlib.contextmanager
+def shown(states: Mapping[Tensor, State]) -> Iterator[None]:
+    stepped = _stepped(states)
+    if any(getattr(param, "_fsdp_flattened", False) for param in stepped):
+        raise RuntimeError("slow_weights() cannot reach FSDP1's gathered weights. Use fully_shard.")
+    fast = [param.detach().clone() for param in stepped]
+    try:
+        _overwrite(list(stepped), [state["slow_buffer"] for state in stepped.values()])
+        yield
+    finally:
+        _overwrite(list(stepped), fast)
+
+
+@torch.no_grad()
+def reset(states: Mapping[Tensor, State]) -> None:
+    for param, state in _stepped(states).items():
+        state["slow_buffer"].copy_(param)
+        if "residual" in state:
+            state["residual"].zero_()
