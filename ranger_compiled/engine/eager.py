@@ -13,7 +13,7 @@ from ranger_compiled.functional.precision import working_dtype
 from ranger_compiled.ir import lower
 
 # In elements: the most to step at once, and the largest tensor that is worth packing.
-_CPU_SIZES = 1 << 18, 1 << 11
+_CPU_SIZES = 1 << 19, 1 << 14
 _ACCELERATOR_SIZES = 1 << 22, 1 << 19
 
 

@@ -48,18 +48,21 @@ class TensorPrinter(FloatPrinter):
 def accumulation(
     total: sympy.Basic, spare: Iterable[sympy.Symbol], tensors: set[sympy.Symbol]
 ) -> sympy.Basic:
-    """Rewrite a sum as ATen's fused in-place calls, if a term is a multiple of a `spare` tensor."""
+    """Rewrite a sum as ATen's fused in-place calls, if a term is a root or a `spare` tensor."""
     text = TensorPrinter().doprint
     terms = [term.as_independent(*tensors, as_Add=False) for term in sympy.Add.make_args(total)]
     for factor, target in terms:
         rest = [(c, x) for c, x in terms if x != target]
         read_too_late = any(x.has(target) for _, x in rest[factor == 1 :])
-        if target not in spare or read_too_late or len(rest) != len(terms) - 1:
+        is_new = target.is_Pow and target.exp == sympy.S.Half
+        if not (target in spare or is_new) or read_too_late or len(rest) != len(terms) - 1:
             continue
-        calls = str(target) if factor == 1 else f"{target}.mul_({text(factor)})"
+        calls = text(target) if factor == 1 else f"{text(target)}.mul_({text(factor)})"
         for c, x in rest:
             top, bottom = sympy.fraction(x)
-            if bottom != 1:
+            if x == 1:
+                calls += f".add_({text(c)})"
+            elif bottom != 1:
                 calls += f".addcdiv_({text(top)}, {text(bottom)}, value={text(c)})"
             elif x.is_Pow and x.exp == 2:
                 calls += f".addcmul_({text(x.base)}, {text(x.base)}, value={text(c)})"
