@@ -181,5 +181,7 @@ def growth(device):
         "10x the elements (25M to 250M)": ([(1000, 2500)] * 10, [(10000, 2500)] * 10),
     }
     for name, pair in pairs.items():
-        ms = interleave({i: checked(ours, shapes, device).cycle for i, shapes in enumerate(pair)})
-        yield {"growth": name, "time ratio": ms[1] / ms[0]}
+        cycles = {("ours", i): checked(ours, shapes, device).cycle for i, shapes in enumerate(pair)}
+        cycles |= {("AdamW", i): Run(adamw, shapes, device).cycle for i, shapes in enumerate(pair)}
+        ms = interleave(cycles)
+        yield {"growth": name, **{key: ms[key, 1] / ms[key, 0] for key in ("ours", "AdamW")}}

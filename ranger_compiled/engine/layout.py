@@ -10,6 +10,7 @@ from torch import Tensor
 from ranger_compiled.engine.kernel import ALIGNMENT, LONGEST_ROW, Means, Variant
 
 _PACK = 4  # narrow rows to step at once; alone, each waits for the last one's masked store
+_TALLEST = 1 << 20  # rows in a piece; a call keeps a sum for each
 _FLAT_WIDTHS = (1024, ALIGNMENT)
 
 
@@ -101,11 +102,11 @@ def pieces(layout: Layout, widths: Collection[int]) -> list[Piece]:
     rows, variant = size // span, layout.variant
     vector = 64 // variant.slots["param"].itemsize
     plain = variant.device.type == "cpu" and variant.means == "inline" and variant.lanes == 1
-    if not (plain and rows >= 64 and span < 2 * vector and span % vector):
-        return [Piece(0, rows, span)]
-    rest = rows % _PACK
-    packed = Piece(0, rows // _PACK, span * _PACK, _PACK)
-    return [packed, Piece(size - rest * span, rest, span)] if rest else [packed]
+    pack = _PACK if plain and rows >= 64 and span < 2 * vector and span % vector else 1
+    rows, rest = divmod(rows, pack)
+    starts = range(0, rows, _TALLEST)
+    body = [Piece(i * span * pack, min(_TALLEST, rows - i), span * pack, pack) for i in starts]
+    return [*body, Piece(size - rest * span, rest, span)] if rest else body
 
 
 def variant_for(layout: Layout, piece: Piece) -> Variant:

@@ -99,7 +99,7 @@ class Plan:
 
         kernels: dict[Variant, list[Kernel]] = {}
         widths = {leaf.layout.span for leaf in self.leaves if leaf.layout.variant.means == "inline"}
-        batches: defaultdict[tuple[Variant, int, int, int], list[tuple[int, layout.Piece]]] = (
+        batches: defaultdict[tuple[Variant, int, int, object], list[tuple[int, layout.Piece]]] = (
             defaultdict(list)
         )
         for i, leaf in enumerate(self.leaves):
@@ -117,9 +117,8 @@ class Plan:
                 continue
             for piece, variant in zip(pieces, variants, strict=True):
                 span = 1 if variant.means == "inline" else leaf.layout.span
-                batches[variant, piece.width, span, piece.rows * (piece.rows > _MANY_ROWS)].append(
-                    (i, piece)
-                )
+                alone = (i, piece.offset) if piece.rows > _MANY_ROWS else None
+                batches[variant, piece.width, span, alone].append((i, piece))
 
         self.calls: list[Call] = []
         for (variant, width, span, _), members in batches.items():

@@ -160,3 +160,8 @@ def test_a_gradient_may_have_another_dtype(device, compile, dtypes):
         return optimizer
 
     assert_same(run(dtypes[1]), run(dtypes[0]), tolerance=1e-6)
+
+
+def test_a_very_tall_tensor_is_stepped_whole(device):
+    pair = [Ranger(parameters([(2**22 + 4099, 2)], device), compile=x) for x in (True, False)]
+    assert_same(*(train(optimizer, 1) for optimizer in pair), tolerance=1e-6)
