@@ -117,14 +117,14 @@ def pure(device):
 
 
 def mlir(device):
-    """The exported module under IREE, against Inductor's kernel, on one 768 x 3072 tensor"""
+    """The exported module under IREE, against Inductor's kernel: 768 x 3072, one thread each"""
     import iree.compiler
     import iree.runtime
 
     flags = ["--iree-input-demote-f64-to-f32=false", "--iree-llvmcpu-target-cpu=host"]
     text = export_mlir((None, None), dialect="linalg")
     binary = iree.compiler.compile_str(text, target_backends=["llvm-cpu"], extra_args=flags)
-    module = iree.runtime.load_vm_flatbuffer(binary, driver="local-task")
+    module = iree.runtime.load_vm_flatbuffer(binary, driver="local-sync")
     param, grad = random_tensors([(768, 3072)] * 2, "cpu")
     values = [x.numpy().copy() for x in (param, *functional.init(param).values())]
     lr = torch.tensor(1e-3, dtype=torch.float64).numpy()
@@ -138,7 +138,10 @@ def mlir(device):
     for timer in (*timers.values(),) * 2:
         timer()
     torch.testing.assert_close(torch.tensor(values[0].to_host()), param)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
     ms = interleave(timers)
+    torch.set_num_threads(threads)
     yield {
         "IREE, ms": ms["IREE"],
         "Inductor, ms": ms["Inductor"],

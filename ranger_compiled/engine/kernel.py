@@ -149,7 +149,8 @@ def _step_rows(
     if variant.means == "column":
         mean = load(means, entry["mean"] + offset % span, width)
     elif variant.means == "row":
-        mean = by_lane(lambda i: load(means, entry["mean"] + offset // span * variant.lanes + i, 1))
+        first_mean = entry["mean"] + offset.div(span, rounding_mode="trunc") * variant.lanes
+        mean = by_lane(lambda i: load(means, first_mean + i, 1))
     elif variant.lanes > 1:
         mean = by_lane(lambda i: mean_of(torch.where(column % 2 == i, grad, 0), width // 2))
     else:
