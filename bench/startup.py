@@ -45,7 +45,8 @@ def startup(device):
     """Seconds to finish the first 12 steps of ResNet-50, in a new process"""
     cases = {
         "Ranger": ("ours", "ResNet-50"),
-        "Ranger, ten times the tensors": ("ours", "ResNet-50 x10"),
+        "Ranger, each tensor cut in ten": ("ours", "ResNet-50, cut in ten"),
+        "Ranger, ten copies of the model": ("ours", "ResNet-50 x10"),
         "torch.compile(Ranger.step)": ("ours, compiled", "ResNet-50"),
         "torch.compile(RAdam.step)": ("RAdam", "ResNet-50"),
         "torch.compile of one line": ("one line", "ResNet-50"),
