@@ -80,7 +80,7 @@ def gpu_step(device):
     for name, dtype in [(x, torch.float32) for x in names] + [
         (x, torch.bfloat16) for x in names[:2]
     ]:
-        timers = {"probe": probe}
+        timers, source = {"probe": probe}, None
         for key, make in {
             "ours": ours,
             "AdamW": adamw,
@@ -88,7 +88,10 @@ def gpu_step(device):
         }.items():
             if name == "1B decoder":
                 torch.cuda.empty_cache()
-            run = (checked if key == "ours" else Run)(make, SHAPES[name], device, dtype=dtype)
+            run = (checked if key == "ours" else Run)(
+                make, SHAPES[name], device, dtype=dtype, source=source
+            )
+            source = run.source  # shared, or three runs of the decoder would not fit
             timers |= {key: run.queued_cycle, f"{key} alone": run.cycle}
         ms = interleave(timers, seconds=1)
         floor = elements(name) * bytes_per_element(dtype) / probe_bytes * ms["probe"]
@@ -102,7 +105,7 @@ def gpu_step(device):
             "alone: time / AdamW": ms["ours alone"] / ms["AdamW alone"],
             "alone: x faster": ms["peer alone"] / ms["ours alone"],
         }
-        del timers, run
+        del timers, run, source
 
 
 def step(device):

@@ -39,11 +39,13 @@ def random_tensors(shapes, device, dtype=torch.float32, channels_last=False, see
 class Run:
     """An optimizer with its own parameters. Each step gets newly allocated gradients."""
 
-    def __init__(self, make, shapes, device, *, wrap=None, missing=False, after=None, **layout):
+    def __init__(
+        self, make, shapes, device, *, wrap=None, missing=False, after=None, source=None, **layout
+    ):
         self.params = [
             x.mul_(0.02).requires_grad_() for x in random_tensors(shapes, device, **layout)
         ]
-        self.source = random_tensors(shapes, device, seed=1, **layout)
+        self.source = source or random_tensors(shapes, device, seed=1, **layout)
         self.optimizer = make(self.params)
         self.after = after(self.optimizer) if after else lambda: None
         self.step = wrap(self.optimizer) if wrap else self.optimizer.step
@@ -77,7 +79,7 @@ class Run:
 
     def queued_cycle(self):
         """Return seconds per step by CUDA events, with the host running ahead as in training."""
-        pair = [self._gradients(), self._gradients()]
+        pair = [self._gradients(), self.source]
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         for i in range(-1, CYCLE):  # the first fills the queue
             self._assign(pair[i % 2])

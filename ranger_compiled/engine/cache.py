@@ -6,6 +6,7 @@ import threading
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from ranger_compiled.engine import capture
 from ranger_compiled.engine.check import check
 from ranger_compiled.engine.kernel import Kernel, Variant
 
@@ -22,13 +23,12 @@ def _compile(variant: Variant) -> Kernel:
     if variant.device.type not in ("cpu", "cuda"):
         raise RuntimeError(f"there are kernels for cpu and cuda, but not for {variant.device.type}")
     _log.info("Compiling a Ranger kernel (%s). The first can take half a minute.", variant)
-    kernel = Kernel(variant)
     # The check has to wait for its scratch results, once, whatever the user has forbidden.
     strictness = torch.cuda.get_sync_debug_mode() if variant.device.type == "cuda" else 0
     try:
         if strictness:
             torch.cuda.set_sync_debug_mode(0)
-        check(kernel)
+        check(kernel := Kernel(variant))
     finally:
         if strictness:
             torch.cuda.set_sync_debug_mode(strictness)
@@ -39,7 +39,7 @@ def kernel(variant: Variant) -> Kernel:
     """Return the kernel for `variant`, or raise `CompileError`. Failures are remembered too."""
     with _lock:
         if variant not in _kernels:
-            if variant.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            if capture.is_underway():
                 raise RuntimeError("Ranger cannot compile during capture. Take one step before it.")
             try:
                 with torch.inference_mode(False), _disable_current_modes():

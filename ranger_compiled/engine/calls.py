@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ranger_compiled.engine import capture
 from ranger_compiled.engine.kernel import ROW_LENGTH
 from ranger_compiled.engine.plan import Plan
 from ranger_compiled.ir import lower
@@ -21,14 +22,13 @@ class Uploader:
     """Sends a copy of a table to a device, without waiting for it."""
 
     def __init__(self) -> None:
-        self.capturing = False
         self._captured: list[Tensor] = []
 
     def __call__(self, table: Tensor, device: torch.device) -> Tensor:
         if device.type != "cuda":
             return table.to(device)
         table = table.pin_memory()
-        if self.capturing:  # each replay copies from here again
+        if capture.is_underway():  # each replay copies from here again
             self._captured.append(table)
         return table.to(device, non_blocking=True)
 
@@ -48,7 +48,7 @@ class Calls:
         self._memory, self._table = _host_table(len(plan.shifts), torch.int64)
         self._pack_head = struct.Struct(f"{2 * len(plan.leaves)}q").pack
         self._coefficients = {x: _host_table(len(plan.leaves) * ROW_LENGTH, x) for x in _TYPECODES}
-        self.gpus = [device for device in plan.devices if device.type == "cuda"]
+        self._gpus = [device for device in plan.devices if device.type == "cuda"]
         self._key: Any = None
         self._sections: list[Any] = []
 
@@ -84,10 +84,11 @@ class Calls:
         rows: Any,
     ) -> None:
         """Step the live leaves. `rows` has the coefficients, as numbers or already on a device."""
-        key = [live, *[torch.cuda.current_stream(device).cuda_stream for device in self.gpus]]
-        if self._upload.capturing or key != self._key:
+        key = [live, *[torch.cuda.current_stream(device).cuda_stream for device in self._gpus]]
+        capturing = bool(self._gpus) and capture.is_underway()
+        if capturing or key != self._key:
             self._sections = self._select(live)
-            self._key = None if self._upload.capturing else key  # a captured upload has yet to run
+            self._key = None if capturing else key  # a captured upload has yet to run
         self._memory[:] = self._pack_head(*cohorts, *means) + addresses
         self._table.bitwise_right_shift_(self._plan.shifts)
         on_host = type(rows) is list
@@ -100,7 +101,7 @@ class Calls:
                 )
             else:
                 coefficients = rows.to(device, dtype)
-            if self.gpus:
+            if self._gpus:
                 table = self._upload(table, device)
                 coefficients = self._upload(coefficients, device) if on_host else coefficients
             tables = tiles, table, coefficients

@@ -31,13 +31,6 @@ def check_param(param: Tensor, options: Options) -> None:
         )
 
 
-def check_replayable(lr: float | Tensor) -> None:
-    """Raise if a graph is being captured that could not follow a tensor `lr`."""
-    on_host = isinstance(lr, Tensor) and lr.is_cpu
-    if on_host and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-        raise RuntimeError("replays cannot follow an lr on the CPU. Put it on the GPU.")
-
-
 def _is_expanded(x: Tensor) -> bool:
     return (
         0 in x.stride()
@@ -104,9 +97,5 @@ def count(step: Any, label: str, device: torch.device | None = None) -> Any:
         raise ValueError(f"the step of {label} must be a whole number, 0 or more, but is {step!r}")
     if device is None:
         return int(number)
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        raise RuntimeError(
-            f"each replay would reset the state of {label}. Take one step before capture."
-        )
     with torch.inference_mode(False):
         return torch.full((), int(number), dtype=torch.int64, device=device)

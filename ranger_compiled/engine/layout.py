@@ -114,7 +114,8 @@ def variant_for(layout: Layout, piece: Piece) -> Variant:
     variant = layout.variant
     if variant.device.type != "cuda":
         return variant._replace(pack=piece.pack)
-    aligned = variant.aligned and not (piece.width % ALIGNMENT or piece.offset % ALIGNMENT)
+    aligned = variant.aligned and piece.width > ALIGNMENT
+    aligned &= not (piece.width % ALIGNMENT or piece.offset % ALIGNMENT)
     if variant.means != "inline":
         blocks, aligned = {"XBLOCK": 256, "num_warps": 8}, False
     elif piece.width <= 128:

@@ -105,12 +105,6 @@ class Engine:
 
     def _schedule_device(self, batch: Batch, devices: list[torch.device]) -> torch.device | None:
         """Return the device that must compute the schedule, if the host cannot."""
-        self._upload.capturing = bool(self._calls.gpus) and torch.cuda.is_current_stream_capturing()
-        if self._upload.capturing and not (self.capturable and len(devices) == 1):
-            raise RuntimeError(
-                "each replay would repeat this one step. To capture it, pass capturable=True "
-                "to Ranger, and keep all its parameters on one GPU."
-            )
         if self.capturable:
             return devices[0]
         for options in batch.options:

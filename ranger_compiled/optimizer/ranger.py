@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim import optimizer as base
 
 from ranger_compiled import options
-from ranger_compiled.engine import inputs, sharding
+from ranger_compiled.engine import capture, inputs, sharding
 from ranger_compiled.engine.binding import Batch
 from ranger_compiled.engine.runner import Engine
 from ranger_compiled.functional import leaf
@@ -166,6 +166,8 @@ class Ranger(torch.optim.Optimizer):
             raise RuntimeError("step() cannot run inside slow_weights(): the step would be lost")
         if self._placeholders:
             self._drop_placeholders()
+        if capture.is_underway():
+            capture.check(groups, self.state, self._engine.capturable)
         params: list[Tensor] = []
         owners: list[int] = []
         settings = []
@@ -173,8 +175,6 @@ class Ranger(torch.optim.Optimizer):
             params += group["params"]
             owners += [i] * len(group["params"])
             settings.append(options.read(group))
-            if self._engine.capturable:
-                inputs.check_replayable(group["lr"])
         keys = params
         if traced is None:
             grads = [*map(_GRAD, keys)]
