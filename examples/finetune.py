@@ -39,15 +39,12 @@ def training_step(model, optimizer, compile_optimizer=True):
     """Return a function that trains on one batch, in two graphs: the model's and the update's."""
     forward = torch.compile(lambda batch: loss_of(model, batch))
 
-    def update():
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-
-    update = torch.compile(update, fullgraph=True) if compile_optimizer else update
+    update = torch.compile(optimizer.step, fullgraph=True) if compile_optimizer else optimizer.step
 
     def step(batch):
         loss = forward(batch)
         loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         update()
         optimizer.zero_grad()
         return loss.item()

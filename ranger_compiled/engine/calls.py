@@ -68,7 +68,7 @@ class Calls:
                     call.width // variant.unit,
                     call.span,
                 )
-                calls.append((call.kernels, (len(live), *sizes)))
+                calls.append((call.kernels, (len(live), *sizes), call.skew))
                 tiles += part
         return [
             (device, dtype, self._upload(torch.frombuffer(tiles, dtype=torch.int64), device), calls)
@@ -105,5 +105,5 @@ class Calls:
                 table = self._upload(table, device)
                 coefficients = self._upload(coefficients, device) if on_host else coefficients
             tables = tiles, table, coefficients
-            for kernels, sizes in calls:
-                kernels[usual](sizes, tables)
+            for kernels, sizes, skew in calls:
+                kernels[usual](sizes, tables, skew)

@@ -10,6 +10,7 @@ the same width, and nothing is copied to bring them together. There are three ta
     coefficients  a row for each cohort: the leaves that share a step count and options
 """
 
+import ctypes
 import functools
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
@@ -77,14 +78,16 @@ class Variant(NamedTuple):
         return ", ".join(filter(None, words))
 
 
-def _reader(dtype: torch.dtype) -> str:
-    return f"read_{str(dtype).removeprefix('torch.')}"
+def _reader(dtype: torch.dtype, slot: str = "") -> str:
+    """The weights have a view of their own, which can be skewed."""
+    return "read_param" if slot == "param" else f"read_{str(dtype).removeprefix('torch.')}"
 
 
 def _memories(variant: Variant) -> dict[str, torch.dtype]:
     """Reads and writes take separate views of memory, or Inductor would copy between them."""
     readers = {_reader(dtype): dtype for dtype in (*variant.dtypes, variant.working_dtype)}
     writers = {f"write_{name}": dtype for name, dtype in variant.slots.items() if name != "grad"}
+    readers["read_param"] = variant.slots["param"]
     return readers | writers | {"noise": torch.float32}
 
 
@@ -123,7 +126,7 @@ def _step_rows(
         if variant.usual and lower.USUAL.get(index) == 0:
             del slots[name]
             continue
-        other = next(x for x in SLOTS[1:] if x != name and slots[x] == slots[name])
+        other = next(x for x in (*SLOTS[2:], "param") if x != name and slots.get(x) == slots[name])
         stand_ins[name] = (needed := coefficients[index] != 0), other
         entry[name] = torch.where(needed[..., 0], entry[name], entry[other])
     starts = {name: entry[name] + offset for name in slots}
@@ -134,7 +137,8 @@ def _step_rows(
             for name, x in starts.items()
         }
     stored = {
-        name: load(memory[_reader(dtype)], starts[name], width) for name, dtype in slots.items()
+        name: load(memory[_reader(dtype, name)], starts[name], width)
+        for name, dtype in slots.items()
     }
     grad = stored.pop("grad")
 
@@ -189,10 +193,16 @@ class Kernel:
         tables = {"tiles": torch.int64, "table": torch.int64, "coefficients": variant.working_dtype}
         memories = _memories(variant)
         self.variant = variant
-        self._memory = [torch.empty(0, dtype=x, device=variant.device) for x in memories.values()]
+        views = {
+            name: torch.empty(0, dtype=x, device=variant.device) for name, x in memories.items()
+        }
         if variant.slots["exp_avg"] == torch.bfloat16:  # reading noise is quicker than making it
             places = torch.arange(precision.NOISE_PERIOD + LONGEST_ROW, device="cpu")
-            self._memory[-1] = precision.noise(places).to(variant.device)
+            views["noise"] = precision.noise(places).to(variant.device)
+        self._memory = [[*views.values()]]  # by skew
+        for skew in range(1, variant.slots["param"].itemsize):
+            origin = torch.frombuffer((ctypes.c_char * 1).from_address(skew), dtype=torch.uint8)
+            self._memory.append([*(views | {"read_param": origin, "write_param": origin}).values()])
         self._call, self.graph, self.source = inductor.build(
             functools.partial(_step_rows, variant),
             sizes,
@@ -202,6 +212,9 @@ class Kernel:
             variant.serial,
         )
 
-    def __call__(self, sizes: tuple[int, ...], tables: tuple[Any, ...]) -> None:
-        """Run on (leaves, first tile, tiles, height, width in units, span) and the three tables."""
-        self._call([*sizes, *tables, *self._memory])
+    def __call__(self, sizes: tuple[int, ...], tables: tuple[Any, ...], skew: int = 0) -> None:
+        """Run on (leaves, first tile, tiles, height, width in units, span) and the three tables.
+
+        The weights lie `skew` bytes past a multiple of their size, as mapped files can leave them.
+        """
+        self._call([*sizes, *tables, *self._memory[skew]])

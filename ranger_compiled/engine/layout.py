@@ -22,6 +22,7 @@ class Layout(NamedTuple):
     span: int  # elements in a row of memory, or 0 if it is not centred
     order: tuple[int, ...]  # dimensions, from the outermost in memory
     staged: tuple[str, ...]  # slots that are not dense in that order, and go through a copy
+    skew: int  # the weights' address, modulo their size
 
 
 class Piece(NamedTuple):
@@ -59,6 +60,10 @@ def describe(tensors: Mapping[str, Tensor], centred: bool, split: bool) -> Layou
     if means == "inline" and span > LONGEST_ROW:
         means = "row"
 
+    # A kernel can follow skewed weights, unless they have to stand in for the slow weights.
+    skews = {name: x.data_ptr() % (x.element_size() // lanes) for name, x in tensors.items()}
+    can_skew = param.is_cpu and tensors["exp_avg"].dtype == tensors["slow_buffer"].dtype
+    skew = skews.pop("param") if can_skew else 0
     staged = tuple(
         name
         for name, x in tensors.items()
@@ -66,7 +71,7 @@ def describe(tensors: Mapping[str, Tensor], centred: bool, split: bool) -> Layou
         or x.is_conj()
         or x.is_neg()
         or x._is_zerotensor()  # autograd's zeros that have no memory
-        or x.data_ptr() % (x.element_size() // lanes)
+        or skews.get(name)
     )
     aligned = param.is_cuda and not any(
         x.data_ptr() % ALIGNMENT for name, x in tensors.items() if name not in staged
@@ -75,7 +80,9 @@ def describe(tensors: Mapping[str, Tensor], centred: bool, split: bool) -> Layou
     variant = Variant(
         param.device, dtypes, means, lanes if centred and means != "column" else 1, aligned
     )
-    return Layout(variant, param.numel() * lanes, span, order, staged)
+    return Layout(
+        variant, param.numel() * lanes, span, order, staged, 0 if "param" in staged else skew
+    )
 
 
 def _cut(offset: int, size: int) -> Iterator[Piece]:

@@ -5,7 +5,7 @@ import os
 from array import array
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,6 +35,7 @@ class Call(NamedTuple):
     height: int
     width: int
     span: int
+    skew: int
     pieces: list[tuple[int, layout.Piece, bytes]]  # the leaf, its piece, and the piece's tiles
 
 
@@ -99,9 +100,7 @@ class Plan:
 
         kernels: dict[Variant, list[Kernel]] = {}
         widths = {leaf.layout.span for leaf in self.leaves if leaf.layout.variant.means == "inline"}
-        batches: defaultdict[tuple[Variant, int, int, object], list[tuple[int, layout.Piece]]] = (
-            defaultdict(list)
-        )
+        batches: defaultdict[tuple[Any, ...], list[tuple[int, layout.Piece]]] = defaultdict(list)
         for i, leaf in enumerate(self.leaves):
             pieces = [] if leaf.eager else layout.pieces(leaf.layout, widths)
             variants = [layout.variant_for(leaf.layout, piece) for piece in pieces]
@@ -118,16 +117,23 @@ class Plan:
             for piece, variant in zip(pieces, variants, strict=True):
                 span = 1 if variant.means == "inline" else leaf.layout.span
                 alone = (i, piece.offset) if piece.rows > _MANY_ROWS else None
-                batches[variant, piece.width, span, alone].append((i, piece))
+                batches[variant, piece.width, span, leaf.layout.skew, alone].append((i, piece))
 
         self.calls: list[Call] = []
-        for (variant, width, span, _), members in batches.items():
+        for (variant, width, span, skew, _), members in batches.items():
             height = math.gcd(*(piece.rows for _, piece in members))
             tiled = [(i, piece, _tiles(i, piece, height)) for i, piece in members]
             general, usual, serial = kernels[variant]
             small = width * sum(piece.rows for _, piece in members) <= _FEW_ELEMENTS
             self.calls.append(
-                Call([serial, serial] if small else [general, usual], height, width, span, tiled)
+                Call(
+                    [serial, serial] if small else [general, usual],
+                    height,
+                    width,
+                    span,
+                    skew,
+                    tiled,
+                )
             )
         # The longest calls go first, so that a device has work while the rest are launched.
         self.calls.sort(

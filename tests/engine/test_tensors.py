@@ -165,3 +165,25 @@ def test_a_gradient_may_have_another_dtype(device, compile, dtypes):
 def test_a_very_tall_tensor_is_stepped_whole(device):
     pair = [Ranger(parameters([(2**22 + 4099, 2)], device), compile=x) for x in (True, False)]
     assert_same(*(train(optimizer, 1) for optimizer in pair), tolerance=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "state_dtype", "copied"),
+    [
+        (torch.float32, None, False),
+        (torch.bfloat16, None, False),
+        (torch.float32, torch.bfloat16, True),
+    ],
+)
+def test_weights_at_odd_addresses_as_in_mapped_safetensors(dtype, state_dtype, copied):
+    def skewed(x, skew):
+        flat = torch.frombuffer(bytearray(x.nbytes + skew), dtype=dtype, offset=skew)
+        return flat.view(x.shape).copy_(x.detach())
+
+    params = parameters([(500, 37), (500, 37), (67, 9), (5,)], dtype=dtype)
+    odd = [skewed(x, skew) for x, skew in zip(params, (1, 0, 3, 2), strict=True)]
+    pair = [
+        train(Ranger(x, lr=0.1, state_dtype=state_dtype, compile=True), 13) for x in (odd, params)
+    ]
+    assert_same(*pair)
+    assert ("copies" in str(pair[0].explain())) == copied
