@@ -29,7 +29,7 @@ CPU_ONLY = (
 )
 SECTIONS = {
     "cpu": {section.__name__: section for section in ANYWHERE + CPU_ONLY},
-    "cuda": {section.__name__: section for section in (*ANYWHERE, interfaces.graphs)},
+    "cuda": {section.__name__: section for section in (*ANYWHERE, interfaces.tensor_lr)},
 }
 
 

@@ -1,10 +1,10 @@
-"""The other ways to run the update: compiled loops, CUDA graphs, `functional` and MLIR."""
+"""The other ways to run the update: compiled loops, a tensor lr, `functional` and MLIR."""
 
 import time
 
 import torch
 
-from bench.timing import CYCLE, Run, adamw, checked, interleave, ours, random_tensors
+from bench.timing import CYCLE, Run, checked, interleave, ours, random_tensors
 from bench.workloads import SHAPES
 from ranger_compiled import export_mlir, functional
 
@@ -44,33 +44,17 @@ def compiled_step(device):
         }
 
 
-def graphs(device):
-    """A tensor lr on the GPU, and replays of a captured step: time against a plain call"""
+def tensor_lr(device):
+    """A tensor lr on the GPU: time against a float one"""
 
     def on_gpu(params, **options):
         return ours(params, lr=torch.tensor(1e-3, device=device), **options)
 
     for name in ("GPT-2", "ResNet-50", "500 tiny"):
-        captured = checked(lambda *x, **y: on_gpu(*x, capturable=True, **y), SHAPES[name], device)
-        for param, grad in zip(captured.params, captured.source, strict=True):
-            param.grad = grad
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            captured.step()
-        runs = {
-            "plain": checked(ours, SHAPES[name], device),
-            "tensor lr": checked(on_gpu, SHAPES[name], device),
-        }
-        runs["AdamW"] = Run(adamw, SHAPES[name], device)
         ms = interleave(
-            {key: run.queued_cycle for key, run in runs.items()}
-            | {"replay": _timer(graph.replay, device)},
-            1,
+            {x: checked(x, SHAPES[name], device).queued_cycle for x in (ours, on_gpu)}, 1
         )
-        yield {
-            "workload": name,
-            "plain, ms": ms["plain"],
-            **{key: ms[key] / ms["plain"] for key in ("tensor lr", "replay")},
-        }
+        yield {"workload": name, "ms": ms[on_gpu], "time / float lr": ms[on_gpu] / ms[ours]}
 
 
 def _functional_run(step, params, grads, state):

@@ -25,8 +25,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
     for note, _, code in blocks(page, "python"):
         if note == "given a model":
             names["model"] = torch.nn.Linear(2, 2)
-        if note != "needs cuda" or torch.cuda.is_available():
-            exec(compile(code, str(page), "exec"), names)
+        exec(compile(code, str(page), "exec"), names)
 
 
 def test_commands_run(tmp_path, monkeypatch, capsys):

@@ -53,18 +53,14 @@ class Binding:
     After a successful `bind`, `addresses` holds those of the tensors: a column for each slot.
     """
 
-    def __init__(
-        self, batch: Batch, local: list[Tensor], specs: Any, compile: bool | None, capturable: bool
-    ) -> None:
+    def __init__(self, batch: Batch, local: list[Tensor], specs: Any, compile: bool | None) -> None:
         options = [batch.options[group] for group in batch.groups]
         slots, n = [], len(options)
         for i, (whole, state) in enumerate(zip(batch.params, batch.states, strict=True)):
             label = batch.label(i)
             inputs.check_param(whole, options[i])
             fitted = inputs.fitted(state, whole, options[i], label)
-            fitted["step"] = inputs.count(
-                state["step"], label, local[n + i].device if capturable else None
-            )
+            fitted["step"] = inputs.count(state["step"], label)
             buffers = {name: sharding.local(fitted[name]) for name in SLOTS if name in fitted}
             slots.append({"grad": local[i], "param": local[n + i], **buffers})
             inputs.check_tensors(slots[-1], label)
@@ -77,7 +73,7 @@ class Binding:
         tensors = self._gather(batch, local, specs)
         self._guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         self._pack = struct.Struct(f"{len(tensors)}q").pack
-        self._count_types = [Tensor if capturable else int] * n
+        self._count_types = [int] * n
         self._key: Any = None
 
     def _gather(self, batch: Batch, local: list[Tensor], specs: Any) -> list[Tensor]:

@@ -6,7 +6,6 @@ import threading
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ranger_compiled.engine import capture
 from ranger_compiled.engine.check import check
 from ranger_compiled.engine.kernel import Kernel, Variant
 
@@ -39,8 +38,6 @@ def kernel(variant: Variant) -> Kernel:
     """Return the kernel for `variant`, or raise `CompileError`. Failures are remembered too."""
     with _lock:
         if variant not in _kernels:
-            if capture.is_underway():
-                raise RuntimeError("Ranger cannot compile during capture. Take one step before it.")
             try:
                 with torch.inference_mode(False), _disable_current_modes():
                     _kernels[variant] = _compile(variant)

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ranger_compiled.engine import capture
 from ranger_compiled.engine.kernel import ROW_LENGTH
 from ranger_compiled.engine.plan import Plan
 from ranger_compiled.ir import lower
@@ -18,19 +17,11 @@ _conditions = operator.itemgetter(*lower.USUAL)
 _USUAL = {_conditions(lower.USUAL)}
 
 
-class Uploader:
-    """Sends a copy of a table to a device, without waiting for it."""
-
-    def __init__(self) -> None:
-        self._captured: list[Tensor] = []
-
-    def __call__(self, table: Tensor, device: torch.device) -> Tensor:
-        if device.type != "cuda":
-            return table.to(device)
-        table = table.pin_memory()
-        if capture.is_underway():  # each replay copies from here again
-            self._captured.append(table)
-        return table.to(device, non_blocking=True)
+def upload(table: Tensor, device: torch.device) -> Tensor:
+    """Send a table to a device without waiting for it. The host may then reuse its own copy."""
+    if device.type == "cuda":
+        return table.pin_memory().to(device, non_blocking=True)
+    return table.to(device)
 
 
 @torch.inference_mode(False)
@@ -43,8 +34,8 @@ def _host_table(size: int, dtype: torch.dtype) -> tuple[bytearray, Tensor]:
 class Calls:
     """Makes a plan's kernel calls."""
 
-    def __init__(self, plan: Plan, upload: Uploader) -> None:
-        self._plan, self._upload = plan, upload
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
         self._memory, self._table = _host_table(len(plan.shifts), torch.int64)
         self._pack_head = struct.Struct(f"{2 * len(plan.leaves)}q").pack
         self._coefficients = {x: _host_table(len(plan.leaves) * ROW_LENGTH, x) for x in _TYPECODES}
@@ -71,7 +62,7 @@ class Calls:
                 calls.append((call.kernels, (len(live), *sizes), call.skew))
                 tiles += part
         return [
-            (device, dtype, self._upload(torch.frombuffer(tiles, dtype=torch.int64), device), calls)
+            (device, dtype, upload(torch.frombuffer(tiles, dtype=torch.int64), device), calls)
             for (device, dtype), (tiles, calls) in sections.items()
         ]
 
@@ -85,10 +76,8 @@ class Calls:
     ) -> None:
         """Step the live leaves. `rows` has the coefficients, as numbers or already on a device."""
         key = [live, *[torch.cuda.current_stream(device).cuda_stream for device in self._gpus]]
-        capturing = bool(self._gpus) and capture.is_underway()
-        if capturing or key != self._key:
-            self._sections = self._select(live)
-            self._key = None if capturing else key  # a captured upload has yet to run
+        if key != self._key:
+            self._sections, self._key = self._select(live), key
         self._memory[:] = self._pack_head(*cohorts, *means) + addresses
         self._table.bitwise_right_shift_(self._plan.shifts)
         on_host = type(rows) is list
@@ -102,8 +91,8 @@ class Calls:
             else:
                 coefficients = rows.to(device, dtype)
             if self._gpus:
-                table = self._upload(table, device)
-                coefficients = self._upload(coefficients, device) if on_host else coefficients
+                table = upload(table, device)
+                coefficients = upload(coefficients, device) if on_host else coefficients
             tables = tiles, table, coefficients
             for kernels, sizes, skew in calls:
                 kernels[usual](sizes, tables, skew)

@@ -88,14 +88,9 @@ def fitted(state: dict[str, Any], param: Tensor, options: Options, label: str) -
     return new
 
 
-def count(step: Any, label: str, device: torch.device | None = None) -> Any:
-    """Return a step count as an int or, for a capturable optimizer, as a tensor on `device`."""
-    if device is not None and isinstance(step, Tensor):
-        return step.to(device, torch.int64)
+def count(step: Any, label: str) -> int:
+    """Return a step count as an int."""
     number = step.item() if isinstance(step, Tensor) and step.numel() == 1 else step
     if not isinstance(number, int | float) or number < 0 or number % 1 != 0:
         raise ValueError(f"the step of {label} must be a whole number, 0 or more, but is {step!r}")
-    if device is None:
-        return int(number)
-    with torch.inference_mode(False):
-        return torch.full((), int(number), dtype=torch.int64, device=device)
+    return int(number)

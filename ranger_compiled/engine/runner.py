@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ranger_compiled.engine import cohorts, eager, layout, sharding
 from ranger_compiled.engine.binding import Batch, Binding
-from ranger_compiled.engine.calls import Calls, Uploader
+from ranger_compiled.engine.calls import Calls
 from ranger_compiled.engine.kernel import SLOTS
 
 
@@ -23,10 +23,9 @@ class Engine:
 
     _calls: Calls
 
-    def __init__(self, compile: bool | None, capturable: bool) -> None:
-        self.compile, self.capturable = compile, capturable
+    def __init__(self, compile: bool | None) -> None:
+        self.compile = compile
         self.binding: Binding | None = None
-        self._upload = Uploader()
         self._warned = False
 
     def step(self, batch: Batch) -> None:
@@ -40,20 +39,18 @@ class Engine:
             binding, bound = self._plan(batch, *local)
         (tensors, counts), plan = bound, binding.plan
 
-        device = self._schedule_device(batch, plan.devices)
         rows: Any
-        if device is None:
-            cohort, rows = cohorts.on_host(counts, batch.groups, batch.options)
+        if devices := [options.device for options in batch.options if options.device is not None]:
+            cohort, rows = cohorts.on_device(counts, batch.groups, batch.options, devices[0])
         else:
-            cohort, rows = cohorts.on_device(
-                counts, batch.groups, batch.options, device, self._upload
-            )
+            cohort, rows = cohorts.on_host(counts, batch.groups, batch.options)
 
         if plan.given_means or plan.staged or plan.eager:
             self._step_with_detours(binding, tensors, live, cohort, rows)
         else:
             self._calls(live, cohort, plan.centred, binding.addresses, rows)
-        cohorts.advance(batch.states, counts, live)
+        for state in compress(batch.states, live):
+            state["step"] += 1
         torch.autograd.graph.increment_version(
             batch.params if all(live) else [*compress(batch.params, live)]
         )
@@ -95,19 +92,10 @@ class Engine:
         eager.step(works, rows)
 
     def _plan(self, batch: Batch, local: list[Tensor], specs: Any) -> tuple[Binding, Any]:
-        binding = Binding(batch, local, specs, self.compile, self.capturable)
+        binding = Binding(batch, local, specs, self.compile)
         if binding.plan.failure and not self._warned:
             message = "Ranger could not compile, and will step eagerly, which is slower"
             warnings.warn(f"{message}: {binding.plan.failure}", EagerFallbackWarning, stacklevel=2)
             self._warned = True
-        self.binding, self._calls = binding, Calls(binding.plan, self._upload)
+        self.binding, self._calls = binding, Calls(binding.plan)
         return binding, binding.bind(batch, local, specs, guard=False)
-
-    def _schedule_device(self, batch: Batch, devices: list[torch.device]) -> torch.device | None:
-        """Return the device that must compute the schedule, if the host cannot."""
-        if self.capturable:
-            return devices[0]
-        for options in batch.options:
-            if options.device is not None:
-                return options.device
-        return None

@@ -59,7 +59,6 @@ class Ranger(torch.optim.Optimizer):
         state_dtype: `torch.bfloat16` halves the state, and rounds it stochastically.
         seed: seeds that rounding.
         compile: None compiles if it can and warns if not, True raises if not, False is eager.
-        capturable: keep the step counts on the device, so that a CUDA graph can hold `step()`.
     """
 
     def __init__(
@@ -82,30 +81,27 @@ class Ranger(torch.optim.Optimizer):
         state_dtype: torch.dtype | None = _DEFAULT["state_dtype"],
         seed: int = _DEFAULT["seed"],
         compile: bool | None = None,
-        capturable: bool = False,
     ) -> None:
         given = {name: value for name, value in locals().items() if name in _DEFAULT}
         if compile not in (None, True, False):
             raise ValueError(f"compile must be None, True or False, but is {compile!r}")
-        if capturable not in (True, False):
-            raise ValueError(f"capturable must be True or False, but is {capturable!r}")
         defaults = options.parse(given).group() | {"format_version": checkpoint.FORMAT_VERSION}
         super().__init__(params, defaults)
         self.state = _States(dict)
-        self._start(None if compile is None else bool(compile), capturable)
+        self._start(None if compile is None else bool(compile))
 
-    def _start(self, compile: bool | None, capturable: bool) -> None:
-        self._engine = Engine(compile, capturable)
+    def _start(self, compile: bool | None) -> None:
+        self._engine = Engine(compile)
         self._handle = traced.register(self)
         self._showing_slow_weights = False
         self._placeholders: dict[Tensor, leaf.State] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "modes": (self._engine.compile, self._engine.capturable)}
+        return {**super().__getstate__(), "compile": self._engine.compile}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if modes := state.pop("modes", None):  # absent when `load_state_dict` calls this
-            self._start(*modes)
+        if "compile" in state:  # absent when `load_state_dict` calls this
+            self._start(state.pop("compile"))
         super().__setstate__({**state, "state": _States(dict, state["state"])})
         del self.defaults["differentiable"]
 
@@ -166,8 +162,7 @@ class Ranger(torch.optim.Optimizer):
             raise RuntimeError("step() cannot run inside slow_weights(): the step would be lost")
         if self._placeholders:
             self._drop_placeholders()
-        if capture.is_underway():
-            capture.check(groups, self.state, self._engine.capturable)
+        capture.refuse()
         params: list[Tensor] = []
         owners: list[int] = []
         settings = []

@@ -25,10 +25,9 @@ def lr_on_gpu():
     return torch.tensor(0.1, device="cuda")
 
 
-@pytest.mark.parametrize("capturable", [False, True])
 @pytest.mark.parametrize("lr", [lambda: 0.1, lr_on_gpu], ids=["float", "tensor"])
-def test_a_step_never_synchronizes(compile, capturable, lr):
-    optimizer = Ranger(awkward(), lr=lr(), compile=compile, capturable=capturable)
+def test_a_step_never_synchronizes(compile, lr):
+    optimizer = Ranger(awkward(), lr=lr(), compile=compile)
     for t in range(13):
         set_gradients(optimizer, t)
         torch.cuda.set_sync_debug_mode("error")
@@ -74,51 +73,19 @@ def test_one_optimizer_holds_cpu_and_gpu_parameters(compile):
     assert_same(mixed, snapshot(train(Ranger(parameters(), compile=False), 13)) * 2, tolerance=1e-5)
 
 
-@pytest.mark.parametrize("state_dtype", [None, torch.bfloat16])
-def test_replays_warm_up_rectify_sync_and_follow_a_tensor_lr(compile, state_dtype):
-    def make(**options):
-        params = awkward()[: 2 if state_dtype else 4]
-        return train(
-            Ranger(params, lr=lr_on_gpu(), state_dtype=state_dtype, compile=compile, **options), 1
-        )
-
-    captured, plain = make(capturable=True), make(capturable=bool(state_dtype))
-    graph, params = torch.cuda.CUDAGraph(), params_of(captured)
-    with torch.cuda.graph(graph):
-        captured.step()
-    for t in range(1, 20):
-        for optimizer in (captured, plain):
-            optimizer.param_groups[0]["lr"].fill_(0.1 / t)
-        for param, grad in zip(params, gradients(params, t), strict=True):
-            param.grad.copy_(grad)
-        graph.replay() if t != 9 else captured.step()
-        train(plain, 1, start=t)
-    assert_same(captured, plain, tolerance=1e-5)
-    assert captured.state_dict()["state"][0]["step"] == 20
-
-
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
-@pytest.mark.parametrize(
-    ("steps", "options", "message"),
-    [
-        (1, {}, "capturable=True"),
-        (0, {}, "capturable=True"),
-        (0, {"capturable": True}, "one step before"),
-        (1, {"capturable": True, "lr": torch.tensor(0.1)}, "on the CPU"),
-    ],
-)
-def test_a_capture_that_would_freeze_the_step_is_refused(compile, steps, options, message):
-    optimizer = train(Ranger(parameters(device="cuda"), compile=compile, **options), steps)
+@pytest.mark.parametrize("steps", [0, 1])
+def test_a_capture_is_refused(compile, steps):
+    optimizer = train(Ranger(parameters(device="cuda"), compile=compile), steps)
     set_gradients(optimizer, 0)
-    with pytest.raises(RuntimeError, match=message), torch.cuda.graph(torch.cuda.CUDAGraph()):
+    with pytest.raises(RuntimeError, match="captured"), torch.cuda.graph(torch.cuda.CUDAGraph()):
         optimizer.step()
 
 
-@pytest.mark.parametrize("capturable", [False, True])
 @pytest.mark.parametrize("lr", [lambda: 0.1, lr_on_gpu], ids=["float", "tensor"])
-def test_reduce_overhead_gives_the_same_run(capturable, lr):
+def test_reduce_overhead_gives_the_same_run(lr):
     def run(wrap):
-        optimizer = Ranger(parameters(device="cuda"), lr=lr(), capturable=capturable, compile=True)
+        optimizer = Ranger(parameters(device="cuda"), lr=lr(), compile=True)
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
 
         @wrap
@@ -134,7 +101,7 @@ def test_reduce_overhead_gives_the_same_run(capturable, lr):
 
 @pytest.mark.parametrize(("source", "target"), [("cpu", "cuda"), ("cuda", "cpu")])
 def test_checkpoints_move_between_devices(source, target):
-    first = train(Ranger(parameters(device=source), capturable=source == "cuda", compile=True), 8)
+    first = train(Ranger(parameters(device=source), compile=True), 8)
     second = Ranger([x.detach().to(target) for x in params_of(first)], compile=True)
     second.load_state_dict(first.state_dict())
     assert_same(train(second, 8, start=8), train(first, 8, start=8), tolerance=1e-5)

@@ -3,14 +3,15 @@
 import pytest
 import torch
 
-from ranger_compiled import Ranger
+from ranger_compiled import Ranger, options
+from ranger_compiled.engine import cohorts
 from tests.training import assert_same, parameters, params_of, set_gradients, snapshot, train
 
 
 @pytest.fixture
 def make(device, compile):
-    return lambda *shapes, **options: Ranger(
-        parameters(*shapes, device=device), lr=0.1, compile=compile, **options
+    return lambda *shapes, **more: Ranger(
+        parameters(*shapes, device=device), lr=0.1, compile=compile, **more
     )
 
 
@@ -187,3 +188,28 @@ def test_weights_at_odd_addresses_as_in_mapped_safetensors(dtype, state_dtype, c
     ]
     assert_same(*pair)
     assert ("copies" in str(pair[0].explain())) == copied
+
+
+def test_a_capture_in_progress_is_refused(monkeypatch):
+    optimizer = train(Ranger(parameters(), compile=True), 7)
+    before = snapshot(optimizer)
+    for name in ("is_initialized", "is_current_stream_capturing"):
+        monkeypatch.setattr(torch.cuda, name, lambda: True)
+    with pytest.raises(RuntimeError, match="CUDA graph"):
+        optimizer.step()
+    assert_same(optimizer, before)
+
+
+def test_the_schedule_can_run_where_a_tensor_lr_is(compile, monkeypatch):
+    def run(lr):
+        params = parameters()
+        groups = [{"params": params[:2], "lr": lr}, {"params": params[2:], "k": 4}]
+        return train(Ranger(groups, compile=compile), 13)
+
+    wanted = run(0.5)
+    # Leave the tensor unread, as one on a GPU is.
+    monkeypatch.setattr(
+        options, "read", lambda x: options.parse({k: x[k] for k in options.DEFAULTS})
+    )
+    monkeypatch.setattr(cohorts, "on_host", None)
+    assert_same(run(torch.tensor(0.5)), wanted, tolerance=1e-6)

@@ -74,13 +74,6 @@ def test_a_change_of_use_gc_takes_effect(make):
     assert moment.sum(1).abs().max() > 0.1
 
 
-def test_capturable_counts_give_the_same_run_and_the_same_checkpoint(make, device, compile):
-    optimizer = Ranger(parameters(device=device), 0.1, compile=compile, capturable=True)
-    assert_same(train(optimizer, 13), train(make(), 13), tolerance=1e-6)
-    assert all(state["step"].device.type == device for state in optimizer.state.values())
-    assert type(optimizer.state_dict()["state"][0]["step"]) is int
-
-
 def test_a_tensor_lr_is_read_at_each_step(make, device):
     lr = torch.tensor(0.5, device=device)
     ours, plain = train(make(lr), 7), train(make(0.5), 7)
