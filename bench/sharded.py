@@ -60,6 +60,7 @@ def _rank(rank, store, results):
                 )
     dist.barrier()
     dist.destroy_process_group()
+    os._exit(0)  # gloo's threads can abort a normal shutdown, with any optimizer
 
 
 def sharded(device):

@@ -29,10 +29,11 @@ def main():
         optimizer.step()
         optimizer.zero_grad()
         if step % 50 == 0 and dist.get_rank() == 0:
-            print(f"step {step:3} loss {loss.item():.4f}")
+            print(f"step {step:3} loss {loss.item():.4f}", flush=True)
     dist.barrier()
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main()
+    os._exit(0)  # gloo's threads can abort a normal shutdown, with any optimizer

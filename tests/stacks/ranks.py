@@ -1,5 +1,6 @@
 """Scenarios that `test_distributed` runs in two processes."""
 
+import os
 import sys
 import traceback
 from datetime import timedelta
@@ -208,6 +209,7 @@ def main(rank, folder):
         (folder / f"{scenario.__name__}.{rank}").write_text(outcome)
     dist.barrier()
     dist.destroy_process_group()
+    os._exit(0)  # gloo's threads can abort a normal shutdown, with any optimizer
 
 
 if __name__ == "__main__":
