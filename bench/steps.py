@@ -8,18 +8,17 @@ import time
 import pytorch_optimizer
 import torch
 
-from bench.timing import PEERS, Run, adamw, checked, interleave, ours
+from bench.timing import CYCLE, PEERS, Run, adamw, checked, interleave, ours
 from bench.workloads import OTHERS, SHAPES, TARGETED
 
 # class of workload: (least speed-up over the peer, most time against AdamW)
 TARGETS = {"large": (2, 1.15), "middle": (3, 1.0), "many small": (6, 0.5), "mlp": (3, 0.75)}
 
 
-def bytes_per_element(dtype=torch.float32, state_dtype=None):
+def bytes_per_element(dtype=torch.float32):
     """What a step must move on average: θ, m, v and any residual twice, g once, φ on syncs."""
-    state = (state_dtype or torch.float32).itemsize
-    residual = 8 if dtype.itemsize == 2 and not state_dtype else 0
-    return 3 * dtype.itemsize + 4 * state + residual + 2 * state / 6
+    buffers = 3 if dtype.itemsize == 2 else 2  # float32, as φ is
+    return 3 * dtype.itemsize + 8 * buffers + 8 / CYCLE
 
 
 def elements(name):
@@ -113,7 +112,7 @@ def step(device):
     return (gpu_step if device == "cuda" else cpu_step)(device)
 
 
-def compiled_peer(device, names=("GPT-2", "ResNet-50", "MobileNetV2", "LoRA r=8", "500 tiny")):
+def compiled_peer(device):
     """Against pytorch_optimizer's own compiled mode, which takes minutes to start"""
 
     def peer(params):
@@ -121,7 +120,7 @@ def compiled_peer(device, names=("GPT-2", "ResNet-50", "MobileNetV2", "LoRA r=8"
         params[:] = model
         return pytorch_optimizer.create_optimizer(model, "ranger", foreach=True, compile=True)
 
-    for name in names:
+    for name in ("GPT-2", "ResNet-50", "MobileNetV2", "LoRA r=8", "500 tiny"):
         torch.compiler.reset()
         runs = {
             "ours": checked(ours, SHAPES[name], device),

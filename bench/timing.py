@@ -115,17 +115,17 @@ def checked(make, shapes, device, **how):
         moments = [
             one.optimizer.state[one.params[0]]["exp_avg"].float() for one in (run, reference)
         ]
-        error, moved = (moments[0] - moments[1]).norm() / 20, moments[1].norm()
+        error, moved = (moments[0] - moments[1]).norm(), moments[1].norm()
     tolerance = 1e-3 if run.params[0].dtype == torch.float32 else 2e-2
     if not error < tolerance * moved:
         raise AssertionError(f"compiled and eager differ by {error / moved:.2g} of the movement")
     return run
 
 
-def interleave(cycles, seconds=4.0, warm_up=2):
+def interleave(cycles, seconds=4.0):
     """Call each of `cycles` in turn for about `seconds`. Return the median milliseconds of each."""
     for cycle in cycles.values():
-        for _ in range(warm_up):
+        for _ in range(2):  # past warm-up and any compile
             cycle()
     times = {name: [] for name in cycles}
     end, rounds = time.perf_counter() + seconds, 0

@@ -24,7 +24,7 @@ def label(groups: list[dict[str, Any]], index: int, param: Tensor) -> str:
 def check_param(param: Tensor, options: Options) -> None:
     """Raise if `param` cannot be stepped."""
     precision.state_dtypes(param.dtype, None)
-    if options.use_gc and getattr(param, "_fsdp_flattened", False):
+    if options.use_gc and sharding.is_flattened(param):
         raise ValueError(
             "FullyShardedDataParallel flattens parameters, so the rows that gradient "
             "centralization needs are gone. Use fully_shard (FSDP2), or pass use_gc=False."

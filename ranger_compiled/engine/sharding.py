@@ -24,6 +24,11 @@ def is_sharded(x: Tensor) -> bool:
     return module is not None and isinstance(x, module.DTensor)
 
 
+def is_flattened(x: Tensor) -> bool:
+    """Say whether FSDP1 manages `x`."""
+    return getattr(x, "_fsdp_flattened", False)
+
+
 def local(x: Any) -> Tensor:
     """Return the part of `x` that this process holds."""
     return getattr(x, "_local_tensor", x)

@@ -134,14 +134,12 @@ class Report:
                 f"kernel_{len(self.kernels)}", str(variant), names, kernel.graph, kernel.source
             )
             self.kernels.append(report)
-            has_usual_form = any(x.variant == variant._replace(usual=True) for x in served)
-            when = (
-                "usual steps"
-                if variant.usual
-                else "warm-up, syncs"
-                if has_usual_form
-                else "every step"
-            )
+            if variant.usual:
+                when = "usual steps"
+            elif any(x.variant == variant._replace(usual=True) for x in served):
+                when = "warm-up, syncs"
+            else:
+                when = "every step"
             passes = "1 (g: 2, cached)" if variant.means == "inline" else "1 (g: 2)"
             temporaries = [f"{n} {kind}" for kind, n in report.temporaries.items()]
             if staged := {i for i, _ in parts if plan.leaves[i].layout.staged}:

@@ -74,8 +74,9 @@ def scalars(*results: sympy.Symbol) -> Callable[..., Any]:
     return define("schedule", (spec.t, *_options), _schedule, results, FloatPrinter(), FLOAT_NAMES)
 
 
-def _on_tensors(name: str, *parts: Any, **names: Any) -> Callable[..., Any]:
-    arguments, equations, results = parts
+def _on_tensors(
+    name: str, arguments: Any, equations: Any, results: Any, **names: Any
+) -> Callable[..., Any]:
     return define(name, arguments, equations, results, TensorPrinter(), TENSOR_NAMES | names)
 
 

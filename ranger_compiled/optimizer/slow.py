@@ -35,7 +35,7 @@ def _overwrite(params: Sequence[Tensor], values: Sequence[Tensor]) -> None:
 @contextlib.contextmanager
 def shown(states: Mapping[Tensor, State]) -> Iterator[None]:
     stepped = _stepped(states)
-    if any(getattr(param, "_fsdp_flattened", False) for param in stepped):
+    if any(map(sharding.is_flattened, stepped)):
         raise RuntimeError("slow_weights() cannot reach FSDP1's gathered weights. Use fully_shard.")
     fast = [param.detach().clone() for param in stepped]
     try:
