@@ -4,6 +4,7 @@ import operator
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from ranger_compiled.functional.leaf import State
 from ranger_compiled.ir import lower
 from ranger_compiled.options import Options
 
-_BUFFERS = [operator.itemgetter(name) for name in lower.STORED[1:]]
+_BUFFERS = {name: operator.itemgetter(name) for name in lower.STORED[1:]}
 _STEP = operator.itemgetter("step")
 _PLANNED = operator.attrgetter("use_gc", "gc_conv_only", "state_dtype")
 _PLAIN = frozenset({Tensor, torch.nn.Parameter})
@@ -35,8 +36,16 @@ class Batch:
     options: list[Options]
     label: Callable[[int], str]  # names a parameter in an error
 
-    def local(self, live: list[bool]) -> tuple[list[Tensor], Any]:
-        """Return this process's gradients followed by its parameters, and how they are sharded."""
+    def counts(self) -> list[int] | None:
+        """Return the step counts, or None unless each is an int."""
+        try:
+            counts = [*map(_STEP, self.states)]
+            return counts if type(sum(counts)) is int else None
+        except (KeyError, TypeError):
+            return None
+
+    def local(self, live: list[bool]) -> tuple[list[Tensor], list[Tensor], Any]:
+        """Return this process's gradients and parameters, and how they are sharded."""
         params, grads, specs = self.params, self.grads, None
         if not _PLAIN.issuperset(map(type, params)):
             specs = [getattr(param, "_spec", None) for param in params]
@@ -44,16 +53,48 @@ class Batch:
             params = list(map(sharding.local, params))
         if not all(live):  # a stand-in that is never read lets one plan serve any set of gradients
             grads = [x if on else p.detach() for p, x, on in zip(params, grads, live, strict=True)]
-        return grads + params, specs
+        return grads, params, specs
+
+
+class _Watch:
+    """Keeps the addresses of some tensors in `table`. The first `pinned` of them may not move."""
+
+    def __init__(self, tensors: list[Tensor], table: memoryview, pinned: int = 0) -> None:
+        # These cover each tensor's type, dtype, device, shape, strides and lazy flags.
+        self._guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        self._pack = struct.Struct(f"{len(tensors)}q").pack
+        self._table, self._pinned = table, pinned
+        self._key = self._write([*map(Tensor.data_ptr, tensors)])
+
+    def _write(self, addresses: list[int]) -> Any:
+        """Store `addresses`, and return what a plan assumes of them."""
+        self._addresses = addresses
+        self._table[:] = packed = self._pack(*addresses)
+        freed = 0 if all(addresses) else addresses.count(0)
+        return packed[::8].translate(_MISALIGNMENT), packed[: 8 * self._pinned], freed
+
+    def __call__(self, tensors: list[Tensor]) -> bool:
+        """Say whether the plan fits `tensors`. After a no, this object is spent."""
+        if not self._guards.check(*tensors):
+            return False
+        addresses = [*map(Tensor.data_ptr, tensors)]
+        return addresses == self._addresses or self._write(addresses) == self._key
 
 
 class Binding:
     """Making one checks every tensor, fits the state to the parameters, and compiles.
 
-    After a successful `bind`, `addresses` holds those of the tensors: a column for each slot.
+    `addresses` holds those of the tensors: a column for each slot.
     """
 
-    def __init__(self, batch: Batch, local: list[Tensor], specs: Any, compile: bool | None) -> None:
+    def __init__(
+        self,
+        batch: Batch,
+        grads: list[Tensor],
+        params: list[Tensor],
+        specs: Any,
+        compile: bool | None,
+    ) -> None:
         options = [batch.options[group] for group in batch.groups]
         slots, n = [], len(options)
         for i, (whole, state) in enumerate(zip(batch.params, batch.states, strict=True)):
@@ -62,54 +103,57 @@ class Binding:
             fitted = inputs.fitted(state, whole, options[i], label)
             fitted["step"] = inputs.count(state["step"], label)
             buffers = {name: sharding.local(fitted[name]) for name in SLOTS if name in fitted}
-            slots.append({"grad": local[i], "param": local[n + i], **buffers})
+            slots.append({"grad": grads[i], "param": params[i], **buffers})
             inputs.check_tensors(slots[-1], label)
             state.pop("residual", None)
             state.update(fitted)
         self.plan = Plan(batch.params, slots, options, compile)
+        self._key = batch.groups, [*map(_PLANNED, batch.options)], specs
 
         # Spares fill the residuals' column where only some parameters have one.
         self._spares = [torch.empty(0) for _ in slots if self.plan.slots == len(SLOTS)]
-        tensors = self._gather(batch, local, specs)
-        self._guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        self._pack = struct.Struct(f"{len(tensors)}q").pack
-        self._count_types = [int] * n
-        self._key: Any = None
+        self.addresses = bytearray(8 * n * self.plan.slots)
+        self._watches, table = [], memoryview(self.addresses)
+        for part in self.gather(batch, grads, params, specs):
+            # The parameters are pinned because a plan knows which of them overlap.
+            pinned = n * (len(self._watches) == 1)
+            self._watches.append(_Watch(part, table[: 8 * len(part)], pinned) if part else None)
+            table = table[8 * len(part) :]
 
-    def _gather(self, batch: Batch, local: list[Tensor], specs: Any) -> list[Tensor]:
-        tensors = local.copy()
-        for get in _BUFFERS:
-            tensors += map(get, batch.states)
+    def gather(
+        self,
+        batch: Batch,
+        grads: list[Tensor],
+        params: list[Tensor],
+        specs: Any,
+        usual: bool = False,
+    ) -> list[list[Tensor]]:
+        """Return the tensors, column by column, in parts that tend to change together.
+
+        A usual step leaves out the buffers that it does not touch.
+        """
+        often, seldom = params.copy(), []
+        for name, get in _BUFFERS.items():
+            if name not in lower.NEEDED_WHEN:
+                often += map(get, batch.states)
+            elif not usual:
+                seldom += map(get, batch.states)
+        parts = [grads, often, seldom]
         if self._spares:
-            tensors += [
-                x.get("residual", y) for x, y in zip(batch.states, self._spares, strict=False)
-            ]
-        return tensors if specs is None else list(map(sharding.local, tensors))
+            parts.append([*map(dict.get, batch.states, repeat("residual"), self._spares)])
+        return parts if specs is None else [[*map(sharding.local, x)] for x in parts]
 
-    def bind(
-        self, batch: Batch, local: list[Tensor], specs: Any, guard: bool = True
-    ) -> tuple[list[Tensor], list[Any]] | None:
-        """Return every tensor and the step counts, or None if anything has changed in kind."""
-        if len(batch.states) != len(self._count_types):
-            return None
+    def fits(
+        self, batch: Batch, grads: list[Tensor], params: list[Tensor], specs: Any, usual: bool
+    ) -> bool:
+        """Bring `addresses` up to date, unless something has changed in kind."""
+        if (batch.groups, [*map(_PLANNED, batch.options)], specs) != self._key:
+            return False
         try:
-            tensors, counts = self._gather(batch, local, specs), [*map(_STEP, batch.states)]
+            parts = self.gather(batch, grads, params, specs, usual and not self.plan.detours)
         except KeyError:
-            return None
-        # The guards cover each tensor's type, dtype, device, shape, strides and lazy flags.
-        if guard and not (
-            self._guards.check(*tensors) and [*map(type, counts)] == self._count_types
-        ):
-            return None
-        addresses, n = [*map(Tensor.data_ptr, tensors)], len(counts)
-        self.addresses = packed = self._pack(*addresses)
-        key = (
-            packed[::8].translate(_MISALIGNMENT),
-            packed[8 * n : 16 * n],  # which parameters overlap
-            0 if all(addresses) else addresses.count(0),  # which memory has been freed
-            batch.groups,
-            [*map(_PLANNED, batch.options)],
-            specs,
-        )
-        self._key = self._key or key
-        return (tensors, counts) if key == self._key else None
+            return False
+        for watch, part in zip(self._watches, parts):
+            if part and not watch(part):
+                return False
+        return True

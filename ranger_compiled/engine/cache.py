@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ranger_compiled.engine.check import check
-from ranger_compiled.engine.kernel import Kernel, Variant
+from ranger_compiled.engine.kernel import Kernel, Variant, generate
 
 _log = logging.getLogger("ranger_compiled")
 _lock = threading.Lock()
@@ -21,16 +21,22 @@ class CompileError(RuntimeError):
 def _compile(variant: Variant) -> Kernel:
     if variant.device.type not in ("cpu", "cuda"):
         raise RuntimeError(f"there are kernels for cpu and cuda, but not for {variant.device.type}")
+    from ranger_compiled.engine import store  # slow to import, and eager users never need it
+
     _log.info("Compiling a Ranger kernel (%s). The first can take half a minute.", variant)
+    stored = store.get(variant)
+    kernel = Kernel(variant, *stored or generate(variant))
     # The check has to wait for its scratch results, once, whatever the user has forbidden.
     strictness = torch.cuda.get_sync_debug_mode() if variant.device.type == "cuda" else 0
     try:
         if strictness:
             torch.cuda.set_sync_debug_mode(0)
-        check(kernel := Kernel(variant))
+        check(kernel)
     finally:
         if strictness:
             torch.cuda.set_sync_debug_mode(strictness)
+    if not stored:
+        store.put(variant, kernel.graph, kernel.source)
     return kernel
 
 

@@ -1,6 +1,5 @@
 """Fill in the kernels' tables, and make a plan's calls."""
 
-import operator
 import struct
 from itertools import chain
 from typing import Any
@@ -10,11 +9,8 @@ from torch import Tensor
 
 from ranger_compiled.engine.kernel import ROW_LENGTH
 from ranger_compiled.engine.plan import Plan
-from ranger_compiled.ir import lower
 
 _TYPECODES = {torch.float32: "f", torch.float64: "d"}
-_conditions = operator.itemgetter(*lower.USUAL)
-_USUAL = {_conditions(lower.USUAL)}
 
 
 def upload(table: Tensor, device: torch.device) -> Tensor:
@@ -36,8 +32,8 @@ class Calls:
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._memory, self._table = _host_table(len(plan.shifts), torch.int64)
-        self._pack_head = struct.Struct(f"{2 * len(plan.leaves)}q").pack
+        self._memory, self._table = _host_table((2 + plan.slots) * len(plan.leaves), torch.int64)
+        self._head: list[int] = []
         self._coefficients = {x: _host_table(len(plan.leaves) * ROW_LENGTH, x) for x in _TYPECODES}
         self._gpus = [device for device in plan.devices if device.type == "cuda"]
         self._key: Any = None
@@ -73,15 +69,17 @@ class Calls:
         means: list[Any],
         addresses: bytes | bytearray,
         rows: Any,
+        usual: bool,
     ) -> None:
         """Step the live leaves. `rows` has the coefficients, as numbers or already on a device."""
         key = [live, *[torch.cuda.current_stream(device).cuda_stream for device in self._gpus]]
         if key != self._key:
             self._sections, self._key = self._select(live), key
-        self._memory[:] = self._pack_head(*cohorts, *means) + addresses
-        self._table.bitwise_right_shift_(self._plan.shifts)
+        if (head := cohorts + means) != self._head:
+            struct.pack_into(f"{len(head)}q", self._memory, 0, *head)
+            self._head = head
+        self._memory[8 * len(head) :] = addresses
         on_host = type(rows) is list
-        usual = on_host and {*map(_conditions, rows)} == _USUAL
         for device, dtype, tiles, calls in self._sections:
             table, (memory, coefficients) = self._table, self._coefficients[dtype]
             if on_host:

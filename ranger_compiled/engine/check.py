@@ -55,11 +55,8 @@ def _check_width(kernel: Kernel, units: int, generator: torch.Generator) -> None
     given = [mean.to(device) for mean, _ in means]
     rows = [leaf.coefficients(*case) for case in cases]
 
-    columns = [list(range(count)), [mean.data_ptr() for mean in given]]
-    columns += [[one[name].data_ptr() for one in after] for name in variant.slots]
-    table = [
-        [x >> shift for x in column] for column, shift in zip(columns, variant.shifts, strict=False)
-    ]
+    table = [list(range(count)), [mean.data_ptr() for mean in given]]
+    table += [[one[name].data_ptr() for one in after] for name in variant.slots]
     tiles = [(0, 0), *((i, row * width) for i in range(count) for row in range(0, _ROWS, _HEIGHT))]
     coefficients = torch.tensor(rows, dtype=variant.working_dtype, device=device)
     tables = torch.tensor(tiles, device=device), torch.tensor(table, device=device), coefficients

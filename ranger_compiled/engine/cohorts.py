@@ -1,5 +1,6 @@
 """Find the coefficients of each cohort of parameters."""
 
+import operator
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
@@ -9,7 +10,16 @@ from torch import Tensor
 
 from ranger_compiled.engine.calls import upload
 from ranger_compiled.functional import leaf
+from ranger_compiled.ir import lower
 from ranger_compiled.options import Options
+
+_conditions = operator.itemgetter(*lower.USUAL)
+_USUAL = {_conditions(lower.USUAL)}
+
+
+def are_usual(rows: Any) -> bool:
+    """Say whether every cohort is known to take a usual step."""
+    return type(rows) is list and {*map(_conditions, rows)} == _USUAL
 
 
 def on_host(

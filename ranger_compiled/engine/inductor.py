@@ -4,23 +4,24 @@ Going straight to Inductor makes a call cost microseconds and leaves Dynamo's ca
 comes back checks nothing, so `plan` checks every tensor and `check` tests every new kernel.
 """
 
-import zlib
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch._dynamo.source import ConstantSource
 from torch._inductor import config
 from torch._inductor.choices import InductorChoices
-from torch._inductor.compile_fx import compile_fx_inner
+from torch._inductor.codecache import PyCodeCache
+from torch._inductor.debug import DebugContext
 from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from ranger_compiled.engine import primitives
+from ranger_compiled.engine.hoist import hoist
 
 _OPTIONS = {
     # With the default thresholds, torch 2.11 to 2.16 spill a parameter-sized temporary.
@@ -61,18 +62,17 @@ class _FixedBlocks(InductorChoices):
         return {**arguments[-1], "fixed_config": fixed, "override_persistent_reduction": False}
 
 
-def build(
+def generate(
     function: Callable[..., Any],
     sizes: Mapping[str, int],
     memories: Mapping[str, torch.dtype],
     device: torch.device,
     blocks: Mapping[str, int],
     serial: bool,
-) -> tuple[Callable[[list[Any]], Any], str, str]:
-    """Compile `function(**sizes, **memories)` for all sizes; those given are only hints.
+) -> tuple[str, str]:
+    """Return the FX graph of `function(**sizes, **memories)` as text, and source code for it.
 
-    Each memory is a 1-D tensor of unbounded length. Returns a callable that takes one list of
-    those arguments, the FX graph as text, and the generated source.
+    The sizes given are only hints. Each memory is a 1-D tensor of unbounded length.
     """
     names = (*sizes, *memories)
     shapes = ShapeEnv(duck_shape=False)
@@ -81,13 +81,10 @@ def build(
     for name, hint in sizes.items():
         symbol = shapes.create_symbol(hint, ConstantSource(name), DimDynamic.DYNAMIC)
         arguments.append(shapes.create_symintnode(symbol, hint=hint, source=ConstantSource(name)))
-    # Inductor's cache sees neither the block sizes nor how the primitives are lowered.
-    tag = f"ranger_compiled {blocks} {zlib.crc32(Path(primitives.__file__).read_bytes())}"
     # Two stands for any number: the kernel takes as many threads as torch has when it runs.
     threads = {"cpp.threads": 1 if serial else 2, "cpp.dynamic_threads": not serial}
     with (
         config.patch(_OPTIONS | threads),
-        torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
         torch._guards.tracing(torch._guards.TracingContext(mode)),
         V.set_choices_handler(_FixedBlocks(blocks)),
     ):
@@ -103,5 +100,14 @@ def build(
         graph.recompile()
         text = graph.print_readable(print_output=False)
         primitives.share_values(graph)
-        compiled: Any = compile_fx_inner(graph, arguments)
-    return compiled.current_callable, text, compiled.source_code
+        with torch.no_grad(), V.set_fake_mode(mode), DebugContext():
+            lowering = GraphLowering(graph, arguments, shapes)
+            with V.set_graph_handler(lowering), V.set_extern_kernel_nodes([]):
+                lowering.run(*arguments)
+                return text, hoist(lowering.codegen()[0].value)
+
+
+def load(source: str) -> Callable[[list[Any]], Any]:
+    """Build `source`, or find it built. The result takes one list of the function's arguments."""
+    with config.patch(_OPTIONS):
+        return PyCodeCache.load(source).call

@@ -5,8 +5,7 @@ address 0, and looks up where each row is. So one call steps any number of tenso
 the same width, and nothing is copied to bring them together. There are three tables:
 
     tiles         (leaf, offset) for each run of `height` rows; the offset counts elements
-    table         a column of cohorts, one of means, then one of addresses for each of SLOTS;
-                  an address counts elements of its own dtype
+    table         a column of cohorts, one of means, then one of addresses for each of SLOTS
     coefficients  a row for each cohort: the leaves that share a step count and options
 """
 
@@ -55,13 +54,6 @@ class Variant(NamedTuple):
         return precision.working_dtype(self.slots["param"])
 
     @property
-    def shifts(self) -> list[int]:
-        """For each of COLUMNS, the right shift that turns an address in bytes into an entry."""
-        means = 1 if self.means == "inline" else self.working_dtype.itemsize
-        sizes = [1, means, *(dtype.itemsize for dtype in self.dtypes), 4][: len(COLUMNS)]
-        return [size.bit_length() - 1 for size in sizes]
-
-    @property
     def unit(self) -> int:
         """What the `width` argument counts in, so that the compiler sees the alignment."""
         return ALIGNMENT if self.aligned else self.pack
@@ -89,6 +81,10 @@ def _memories(variant: Variant) -> dict[str, torch.dtype]:
     writers = {f"write_{name}": dtype for name, dtype in variant.slots.items() if name != "grad"}
     readers["read_param"] = variant.slots["param"]
     return readers | writers | {"noise": torch.float32}
+
+
+def _index(address: Tensor, dtype: torch.dtype) -> Tensor:
+    return address.div(dtype.itemsize, rounding_mode="trunc")
 
 
 def _step_rows(
@@ -129,7 +125,7 @@ def _step_rows(
         other = next(x for x in (*SLOTS[2:], "param") if x != name and slots.get(x) == slots[name])
         stand_ins[name] = (needed := coefficients[index] != 0), other
         entry[name] = torch.where(needed[..., 0], entry[name], entry[other])
-    starts = {name: entry[name] + offset for name in slots}
+    starts = {name: _index(entry[name], dtype) + offset for name, dtype in slots.items()}
     if variant.aligned:  # this changes no value, but the compiler sees the alignment
         grains = {name: ALIGNMENT // dtype.itemsize for name, dtype in slots.items()}
         starts = {
@@ -149,11 +145,11 @@ def _step_rows(
     def by_lane(value: Callable[[int], Tensor]) -> Tensor:
         return value(0) if variant.lanes == 1 else torch.where(column % 2 == 0, value(0), value(1))
 
-    means = memory[_reader(variant.working_dtype)]
+    means, at = memory[_reader(variant.working_dtype)], _index(entry["mean"], variant.working_dtype)
     if variant.means == "column":
-        mean = load(means, entry["mean"] + offset % span, width)
+        mean = load(means, at + offset % span, width)
     elif variant.means == "row":
-        first_mean = entry["mean"] + offset.div(span, rounding_mode="trunc") * variant.lanes
+        first_mean = at + offset.div(span, rounding_mode="trunc") * variant.lanes
         mean = by_lane(lambda i: load(means, first_mean + i, 1))
     elif variant.lanes > 1:
         mean = by_lane(lambda i: mean_of(torch.where(column % 2 == i, grad, 0), width // 2))
@@ -176,25 +172,40 @@ def _step_rows(
     return ()
 
 
+def generate(variant: Variant) -> tuple[str, str]:
+    """Return a variant's FX graph as text, and the source that Inductor generates from it."""
+    from ranger_compiled.engine import inductor  # slow to import, and eager users never need it
+
+    sizes = {
+        "leaves": 64,
+        "first": 32,
+        "count": 128,  # enough that the threads share out tiles, and not their rows
+        "height": 256,
+        "units": 1024 // variant.unit,
+        "span": 2048,
+    }
+    tables = {"tiles": torch.int64, "table": torch.int64, "coefficients": variant.working_dtype}
+    return inductor.generate(
+        functools.partial(_step_rows, variant),
+        sizes,
+        tables | _memories(variant),
+        variant.device,
+        dict(variant.blocks),
+        variant.serial,
+    )
+
+
 class Kernel:
-    """A compiled variant, with its FX `graph` and the `source` that Inductor generated."""
+    """A compiled variant, with the `graph` and the `source` that `generate` returned."""
 
-    def __init__(self, variant: Variant) -> None:
-        from ranger_compiled.engine import inductor  # slow to import, and eager users never need it
+    def __init__(self, variant: Variant, graph: str, source: str) -> None:
+        from ranger_compiled.engine import inductor
 
-        sizes = {
-            "leaves": 64,
-            "first": 32,
-            "count": 3,
-            "height": 1024,
-            "units": 1024 // variant.unit,
-            "span": 2048,
-        }
-        tables = {"tiles": torch.int64, "table": torch.int64, "coefficients": variant.working_dtype}
-        memories = _memories(variant)
-        self.variant = variant
+        self.variant, self.graph, self.source = variant, graph, source
+        self._call = inductor.load(source)
         views = {
-            name: torch.empty(0, dtype=x, device=variant.device) for name, x in memories.items()
+            name: torch.empty(0, dtype=x, device=variant.device)
+            for name, x in _memories(variant).items()
         }
         if variant.slots["exp_avg"] == torch.bfloat16:  # reading noise is quicker than making it
             places = torch.arange(precision.NOISE_PERIOD + LONGEST_ROW, device="cpu")
@@ -203,14 +214,6 @@ class Kernel:
         for skew in range(1, variant.slots["param"].itemsize):
             origin = torch.frombuffer((ctypes.c_char * 1).from_address(skew), dtype=torch.uint8)
             self._memory.append([*(views | {"read_param": origin, "write_param": origin}).values()])
-        self._call, self.graph, self.source = inductor.build(
-            functools.partial(_step_rows, variant),
-            sizes,
-            tables | memories,
-            variant.device,
-            dict(variant.blocks),
-            variant.serial,
-        )
 
     def __call__(self, sizes: tuple[int, ...], tables: tuple[Any, ...], skew: int = 0) -> None:
         """Run on (leaves, first tile, tiles, height, width in units, span) and the three tables.

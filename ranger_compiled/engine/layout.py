@@ -11,6 +11,7 @@ from ranger_compiled.engine.kernel import ALIGNMENT, LONGEST_ROW, Means, Variant
 
 _PACK = 4  # narrow rows to step at once; alone, each waits for the last one's masked store
 _TALLEST = 1 << 20  # rows in a piece; a call keeps a sum for each
+_TILE = 1 << 12  # elements that a CPU thread takes at a time, looking their addresses up once
 _FLAT_WIDTHS = (1024, ALIGNMENT)
 
 
@@ -32,6 +33,7 @@ class Piece(NamedTuple):
     rows: int
     width: int
     pack: int = 1  # each of these rows is this many of the parameter's
+    height: int = 0  # rows in a tile; 0 leaves the choice to the call
 
 
 def is_dense(x: Tensor, order: tuple[int, ...]) -> bool:
@@ -95,8 +97,23 @@ def _cut(offset: int, size: int) -> Iterator[Piece]:
         yield Piece(offset, 1, size)
 
 
+def _tiled(piece: Piece) -> Iterator[Piece]:
+    """Split a piece into whole tiles and the rest. A short one is not worth a second call."""
+    height = 1 << max(0, (_TILE // piece.width).bit_length() - 1)
+    rest = piece.rows % height if piece.rows >= 4 * height else piece.rows
+    if rows := piece.rows - rest:
+        yield piece._replace(rows=rows, height=height)
+    if rest:
+        yield piece._replace(offset=piece.offset + rows * piece.width, rows=rest)
+
+
 def pieces(layout: Layout, widths: Collection[int]) -> list[Piece]:
     """Cover a parameter with rows. One that is not centred prefers `widths`, to share a call."""
+    runs = _runs(layout, widths)
+    return [x for run in runs for x in _tiled(run)] if layout.variant.device.type == "cpu" else runs
+
+
+def _runs(layout: Layout, widths: Collection[int]) -> list[Piece]:
     size, span = layout.size, layout.span
     if not size:
         return []
@@ -134,11 +151,11 @@ def variant_for(layout: Layout, piece: Piece) -> Variant:
     return variant._replace(aligned=aligned, blocks=tuple(blocks.items()))
 
 
-def forms(variant: Variant) -> tuple[Variant, ...]:
-    """Return the variants for any step, for usual steps, and for calls too small for threads."""
+def forms(variant: Variant) -> list[Variant]:
+    """Return the variants for any step and for a usual one, then the same two on one thread."""
     if variant.device.type != "cpu":
-        return (variant,) * 3
-    return variant, variant._replace(usual=True), variant._replace(serial=True)
+        return [variant] * 4
+    return [variant._replace(serial=x, usual=y) for x in (False, True) for y in (False, True)]
 
 
 def stage(x: Tensor, order: tuple[int, ...]) -> Tensor:

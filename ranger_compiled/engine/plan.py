@@ -15,7 +15,7 @@ from ranger_compiled.engine.kernel import Kernel, Variant
 from ranger_compiled.functional.leaf import is_centred
 from ranger_compiled.options import Options
 
-_FEW_ELEMENTS = 1 << 14  # a call this small is over before a second thread could help
+_FEW_ELEMENTS = 1 << 15  # a call this small is over before a second thread could help
 _MANY_ROWS = 1 << 16  # a piece this tall gets its own call, which keeps the table of tiles small
 
 
@@ -117,24 +117,16 @@ class Plan:
             for piece, variant in zip(pieces, variants, strict=True):
                 span = 1 if variant.means == "inline" else leaf.layout.span
                 alone = (i, piece.offset) if piece.rows > _MANY_ROWS else None
-                batches[variant, piece.width, span, leaf.layout.skew, alone].append((i, piece))
+                key = variant, piece.width, piece.height, span, leaf.layout.skew, alone
+                batches[key].append((i, piece))
 
         self.calls: list[Call] = []
-        for (variant, width, span, skew, _), members in batches.items():
-            height = math.gcd(*(piece.rows for _, piece in members))
+        for (variant, width, height, span, skew, _), members in batches.items():
+            height = height or math.gcd(*(piece.rows for _, piece in members))
             tiled = [(i, piece, _tiles(i, piece, height)) for i, piece in members]
-            general, usual, serial = kernels[variant]
             small = width * sum(piece.rows for _, piece in members) <= _FEW_ELEMENTS
-            self.calls.append(
-                Call(
-                    [serial, serial] if small else [general, usual],
-                    height,
-                    width,
-                    span,
-                    skew,
-                    tiled,
-                )
-            )
+            pair = kernels[variant][2:] if small else kernels[variant][:2]
+            self.calls.append(Call(pair, height, width, span, skew, tiled))
         # The longest calls go first, so that a device has work while the rest are launched.
         self.calls.sort(
             key=lambda call: -call.width * sum(piece.rows for _, piece, _ in call.pieces)
@@ -150,8 +142,7 @@ class Plan:
             for i, leaf in enumerate(self.leaves)
             if leaf.rows.groups or (leaf.layout.variant.means != "inline" and not leaf.eager)
         ]
-        shifts = zip(*[leaf.layout.variant.shifts for leaf in self.leaves], strict=True)
+        self.detours = bool(self.eager or self.staged or self.given_means)
         self.slots = max(map(len, tensors))  # the residuals' column is left out if it is empty
-        self.shifts = torch.tensor([*shifts][: 2 + self.slots], device="cpu").view(-1)
         self.centred = [bool(leaf.rows.width) for leaf in self.leaves]
         self.devices: list[torch.device] = list({x.layout.variant.device: 0 for x in self.leaves})

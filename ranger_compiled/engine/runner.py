@@ -2,7 +2,7 @@
 
 import struct
 import warnings
-from itertools import compress
+from itertools import chain, compress
 from typing import Any
 
 import torch
@@ -34,10 +34,11 @@ class Engine:
         if not any(live):
             return
         local = batch.local(live)
-        binding = self.binding
-        if binding is None or (bound := binding.bind(batch, *local)) is None:
-            binding, bound = self._plan(batch, *local)
-        (tensors, counts), plan = bound, binding.plan
+        binding, self.binding = self.binding, None  # one that does not fit must not be kept
+        counts = batch.counts()
+        if fresh := (binding is None or counts is None):
+            binding = self._plan(batch, *local)
+            counts = batch.counts()
 
         rows: Any
         if devices := [options.device for options in batch.options if options.device is not None]:
@@ -45,10 +46,16 @@ class Engine:
         else:
             cohort, rows = cohorts.on_host(counts, batch.groups, batch.options)
 
-        if plan.given_means or plan.staged or plan.eager:
-            self._step_with_detours(binding, tensors, live, cohort, rows)
+        usual = cohorts.are_usual(rows)
+        if not (fresh or binding.fits(batch, *local, usual)):
+            binding = self._plan(batch, *local)
+        self.binding, plan = binding, binding.plan
+
+        if plan.detours:
+            tensors = [*chain(*binding.gather(batch, *local))]
+            self._step_with_detours(binding, tensors, live, cohort, rows, usual)
         else:
-            self._calls(live, cohort, plan.centred, binding.addresses, rows)
+            self._calls(live, cohort, plan.centred, binding.addresses, rows, usual)
         for state in compress(batch.states, live):
             state["step"] += 1
         torch.autograd.graph.increment_version(
@@ -63,6 +70,7 @@ class Engine:
         live: list[bool],
         cohort: list[int],
         rows: Any,
+        usual: bool,
     ) -> None:
         """Step a plan in which some leaves need their means first, a copy, or the eager path."""
         plan, n = binding.plan, len(live)
@@ -80,7 +88,7 @@ class Engine:
             entries = [
                 means[i].data_ptr() if i in means else on for i, on in enumerate(plan.centred)
             ]
-            self._calls(live, cohort, entries, addresses, rows)
+            self._calls(live, cohort, entries, addresses, rows, usual)
         for at, copy in copies.items():
             if at >= n:  # the first column holds the gradients, which are never written
                 tensors[at].copy_(copy)
@@ -91,11 +99,11 @@ class Engine:
             works.append(eager.Work(slots, cohort[i], plan.centred[i], means.get(i), leaf.alone))
         eager.step(works, rows)
 
-    def _plan(self, batch: Batch, local: list[Tensor], specs: Any) -> tuple[Binding, Any]:
-        binding = Binding(batch, local, specs, self.compile)
+    def _plan(self, batch: Batch, grads: list[Tensor], params: list[Tensor], specs: Any) -> Binding:
+        binding = Binding(batch, grads, params, specs, self.compile)
         if binding.plan.failure and not self._warned:
             message = "Ranger could not compile, and will step eagerly, which is slower"
             warnings.warn(f"{message}: {binding.plan.failure}", EagerFallbackWarning, stacklevel=2)
             self._warned = True
-        self.binding, self._calls = binding, Calls(binding.plan)
-        return binding, binding.bind(batch, local, specs, guard=False)
+        self._calls = Calls(binding.plan)
+        return binding

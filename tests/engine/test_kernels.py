@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ranger_compiled import CompileError, EagerFallbackWarning, Ranger
 from ranger_compiled.engine import cache, inductor, primitives
-from ranger_compiled.engine.kernel import Kernel, Variant
+from ranger_compiled.engine.kernel import Kernel, Variant, generate
 from ranger_compiled.explain.report import KernelReport
 from tests.training import assert_same, parameters, python, set_gradients, train
 
@@ -22,6 +22,7 @@ PLAIN = Variant(torch.device("cpu"), (torch.float32,) * 5)
 @pytest.fixture
 def no_kernels(monkeypatch):
     monkeypatch.setattr(cache, "_kernels", {})
+    monkeypatch.setattr(torch._inductor.config, "fx_graph_cache", False)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -39,7 +40,7 @@ def test_the_generated_code_is_one_kernel_with_no_full_size_temporary(device, dt
 def test_the_default_thresholds_would_spill_and_that_would_be_seen(monkeypatch):
     for name in ("reads", "opcount", "acc_reads"):
         monkeypatch.delitem(inductor._OPTIONS, f"realize_{name}_threshold")
-    assert "full-size" in KernelReport("", "", (), "", Kernel(PLAIN).source).temporaries
+    assert "full-size" in KernelReport("", "", (), "", generate(PLAIN)[1]).temporaries
 
 
 def test_slow_weights_are_neither_read_nor_written_between_syncs(device):
@@ -94,17 +95,16 @@ def deterministic():
 def test_kernels_compile_wherever_the_first_step_is(no_kernels, device, first_step):
     optimizer = Ranger(parameters(device=device), compile=True)
     set_gradients(optimizer, 0)
-    with torch._inductor.config.patch(fx_graph_cache=False):
-        if first_step == "in a graph":
-            torch.compile(optimizer.step, fullgraph=True)()
-        else:
-            with (
-                deterministic(),
-                torch.inference_mode(),
-                torch.autocast(device),
-                FlopCounterMode(display=False),
-            ):
-                optimizer.step()
+    if first_step == "in a graph":
+        torch.compile(optimizer.step, fullgraph=True)()
+    else:
+        with (
+            deterministic(),
+            torch.inference_mode(),
+            torch.autocast(device),
+            FlopCounterMode(display=False),
+        ):
+            optimizer.step()
     wanted = train(Ranger(parameters(), compile=False), 7)
     assert_same(train(optimizer, 6, start=1), wanted, tolerance=1e-6)
 
