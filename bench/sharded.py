@@ -41,6 +41,8 @@ def _compare(shapes, dimension, mesh):
     torch.testing.assert_close([x.full_tensor() for x in sharded.params], whole.params)
     del whole
     local = Run(ours, [x.to_local().shape for x in sharded.params], "cpu")
+    # The ranks start each step together, as a backward pass with collectives leaves them.
+    sharded.ready = local.ready = dist.barrier
     # A fixed count of rounds, so that both ranks make the same collective calls.
     seconds = torch.tensor([[run.cycle() for run in (sharded, local)] for _ in range(9)])
     return (1000 * seconds.median(0).values).tolist()

@@ -50,6 +50,7 @@ class Run:
         self.after = after(self.optimizer) if after else lambda: None
         self.step = wrap(self.optimizer) if wrap else self.optimizer.step
         self.missing, self.cuda = missing, torch.device(device).type == "cuda"
+        self.ready = torch.cuda.synchronize if self.cuda else lambda: None
         self.generator = torch.Generator().manual_seed(0)
 
     def _gradients(self):
@@ -68,7 +69,7 @@ class Run:
         total = 0
         for _ in range(CYCLE):
             self._assign(self._gradients())
-            self.cuda and torch.cuda.synchronize()
+            self.ready()
             start = time.perf_counter()
             self.step()
             self.cuda and torch.cuda.synchronize()

@@ -4,7 +4,7 @@ import operator
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import repeat
+from itertools import chain, repeat
 from typing import Any
 
 import torch
@@ -25,6 +25,10 @@ _PLAIN = frozenset({Tensor, torch.nn.Parameter})
 _MISALIGNMENT = bytes(byte % ALIGNMENT for byte in range(256))
 
 
+# This process's gradients and parameters, and how those are sharded, if any is.
+Local = tuple[list[Tensor], list[Tensor], Any]
+
+
 @dataclass(slots=True)
 class Batch:
     """The parameters that have state, with parallel lists of what each needs."""
@@ -36,16 +40,15 @@ class Batch:
     options: list[Options]
     label: Callable[[int], str]  # names a parameter in an error
 
-    def counts(self) -> list[int] | None:
-        """Return the step counts, or None unless each is an int."""
+    def counts(self) -> list[int]:
+        """Return the step counts, or an empty list unless each is an int."""
         try:
             counts = [*map(_STEP, self.states)]
-            return counts if type(sum(counts)) is int else None
+            return counts if type(sum(counts)) is int else []
         except (KeyError, TypeError):
-            return None
+            return []
 
-    def local(self, live: list[bool]) -> tuple[list[Tensor], list[Tensor], Any]:
-        """Return this process's gradients and parameters, and how they are sharded."""
+    def local(self, live: list[bool]) -> Local:
         params, grads, specs = self.params, self.grads, None
         if not _PLAIN.issuperset(map(type, params)):
             specs = [getattr(param, "_spec", None) for param in params]
@@ -75,6 +78,8 @@ class _Watch:
 
     def __call__(self, tensors: list[Tensor]) -> bool:
         """Say whether the plan fits `tensors`. After a no, this object is spent."""
+        if not tensors:
+            return True
         if not self._guards.check(*tensors):
             return False
         addresses = [*map(Tensor.data_ptr, tensors)]
@@ -87,14 +92,8 @@ class Binding:
     `addresses` holds those of the tensors: a column for each slot.
     """
 
-    def __init__(
-        self,
-        batch: Batch,
-        grads: list[Tensor],
-        params: list[Tensor],
-        specs: Any,
-        compile: bool | None,
-    ) -> None:
+    def __init__(self, batch: Batch, local: Local, compile: bool | None) -> None:
+        grads, params, specs = local
         options = [batch.options[group] for group in batch.groups]
         slots, n = [], len(options)
         for i, (whole, state) in enumerate(zip(batch.params, batch.states, strict=True)):
@@ -113,25 +112,20 @@ class Binding:
         # Spares fill the residuals' column where only some parameters have one.
         self._spares = [torch.empty(0) for _ in slots if self.plan.slots == len(SLOTS)]
         self.addresses = bytearray(8 * n * self.plan.slots)
-        self._watches, table = [], memoryview(self.addresses)
-        for part in self.gather(batch, grads, params, specs):
-            # The parameters are pinned because a plan knows which of them overlap.
-            pinned = n * (len(self._watches) == 1)
-            self._watches.append(_Watch(part, table[: 8 * len(part)], pinned) if part else None)
+        grads, often, *others = self._gather(batch, local)
+        table = memoryview(self.addresses)
+        self._watches = []
+        for part in (grads, often, *others):
+            # A plan knows which parameters overlap, so those are pinned.
+            self._watches.append(_Watch(part, table[: 8 * len(part)], n * (part is often)))
             table = table[8 * len(part) :]
 
-    def gather(
-        self,
-        batch: Batch,
-        grads: list[Tensor],
-        params: list[Tensor],
-        specs: Any,
-        usual: bool = False,
-    ) -> list[list[Tensor]]:
-        """Return the tensors, column by column, in parts that tend to change together.
+    def _gather(self, batch: Batch, local: Local, usual: bool = False) -> list[list[Tensor]]:
+        """Return the columns, joined into parts that are watched together.
 
         A usual step leaves out the buffers that it does not touch.
         """
+        grads, params, specs = local
         often, seldom = params.copy(), []
         for name, get in _BUFFERS.items():
             if name not in lower.NEEDED_WHEN:
@@ -143,17 +137,17 @@ class Binding:
             parts.append([*map(dict.get, batch.states, repeat("residual"), self._spares)])
         return parts if specs is None else [[*map(sharding.local, x)] for x in parts]
 
-    def fits(
-        self, batch: Batch, grads: list[Tensor], params: list[Tensor], specs: Any, usual: bool
-    ) -> bool:
+    def columns(self, batch: Batch, local: Local) -> dict[str, list[Tensor]]:
+        """Return the local tensors of each slot."""
+        tensors, n = [*chain(*self._gather(batch, local))], len(batch.states)
+        return {name: tensors[i * n : (i + 1) * n] for i, name in enumerate(SLOTS)}
+
+    def fits(self, batch: Batch, local: Local, usual: bool) -> bool:
         """Bring `addresses` up to date, unless something has changed in kind."""
-        if (batch.groups, [*map(_PLANNED, batch.options)], specs) != self._key:
+        if (batch.groups, [*map(_PLANNED, batch.options)], local[2]) != self._key:
             return False
         try:
-            parts = self.gather(batch, grads, params, specs, usual and not self.plan.detours)
+            parts = self._gather(batch, local, usual and not self.plan.staged)
         except KeyError:
             return False
-        for watch, part in zip(self._watches, parts):
-            if part and not watch(part):
-                return False
-        return True
+        return all(map(_Watch.__call__, self._watches, parts))

@@ -37,14 +37,16 @@ class Calls:
         self._coefficients = {x: _host_table(len(plan.leaves) * ROW_LENGTH, x) for x in _TYPECODES}
         self._gpus = [device for device in plan.devices if device.type == "cuda"]
         self._key: Any = None
-        self._sections: list[Any] = []
+        self._sections: list[list[Any]] = []
 
-    def _select(self, live: list[bool]) -> list[Any]:
+    def _select(self, live: list[bool], given_means: bool) -> list[Any]:
         """Return the tiles of the `live` leaves, and their calls, by device and working dtype."""
         sections: dict[tuple[torch.device, torch.dtype], tuple[bytearray, list[Any]]] = {}
         for call in self._plan.calls:
+            variant = call.kernels[0].variant
+            if (variant.means != "inline") != given_means:
+                continue
             if part := b"".join([tiles for i, _, tiles in call.pieces if live[i]]):
-                variant = call.kernels[0].variant
                 tiles, calls = sections.setdefault(
                     (variant.device, variant.working_dtype), (bytearray(), [])
                 )
@@ -70,17 +72,21 @@ class Calls:
         addresses: bytes | bytearray,
         rows: Any,
         usual: bool,
+        given_means: bool = False,
     ) -> None:
-        """Step the live leaves. `rows` has the coefficients, as numbers or already on a device."""
+        """Step the live leaves that sum their own rows, or else those with `given_means`.
+
+        `rows` has the coefficients, as numbers or already on a device.
+        """
         key = [live, *[torch.cuda.current_stream(device).cuda_stream for device in self._gpus]]
         if key != self._key:
-            self._sections, self._key = self._select(live), key
+            self._sections, self._key = [self._select(live, x) for x in (False, True)], key
         if (head := cohorts + means) != self._head:
             struct.pack_into(f"{len(head)}q", self._memory, 0, *head)
             self._head = head
         self._memory[8 * len(head) :] = addresses
         on_host = type(rows) is list
-        for device, dtype, tiles, calls in self._sections:
+        for device, dtype, tiles, calls in self._sections[given_means]:
             table, (memory, coefficients) = self._table, self._coefficients[dtype]
             if on_host:
                 struct.pack_into(

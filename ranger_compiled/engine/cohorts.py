@@ -17,15 +17,23 @@ _conditions = operator.itemgetter(*lower.USUAL)
 _USUAL = {_conditions(lower.USUAL)}
 
 
-def are_usual(rows: Any) -> bool:
-    """Say whether every cohort is known to take a usual step."""
-    return type(rows) is list and {*map(_conditions, rows)} == _USUAL
+def of(
+    counts: list[int], groups: list[int], options: Sequence[Options]
+) -> tuple[list[int], Any, bool]:
+    """Return each leaf's cohort, and each cohort's coefficients for the step after `counts`.
+
+    The last result says whether every cohort is known to take a usual step.
+    """
+    for one in options:
+        if one.device is not None:
+            return *on_device(counts, groups, options, one.device), False
+    cohorts, rows = on_host(counts, groups, options)
+    return cohorts, rows, {*map(_conditions, rows)} == _USUAL
 
 
 def on_host(
     counts: list[int], groups: list[int], options: Sequence[Options]
 ) -> tuple[list[int], list[Any]]:
-    """Return each leaf's cohort, and each cohort's coefficients for the step after `counts`."""
     if groups[0] == groups[-1] and counts.count(counts[0]) == len(counts):
         return [0] * len(counts), [leaf.coefficients(counts[0] + 1, options[groups[0]])]
     keys = list(zip(counts, groups, strict=True))
@@ -43,7 +51,7 @@ def on_device(
     options: Sequence[Options],
     device: torch.device,
 ) -> tuple[list[int], Tensor]:
-    """The same, where an option is on a device. Each leaf is its own cohort."""
+    """Where an option is on a device, each leaf is its own cohort."""
     t = upload(torch.tensor(counts, device="cpu"), device) + 1
     runs = [(group, len(list(members))) for group, members in groupby(groups)]
     parts = zip(runs, t.split([length for _, length in runs]), strict=True)

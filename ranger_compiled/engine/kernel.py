@@ -23,7 +23,8 @@ from ranger_compiled.ir import lower
 SLOTS = ("grad", *lower.STORED, "residual")
 COLUMNS = ("cohort", "mean", *SLOTS)
 ROW_LENGTH = len(lower.COEFFICIENTS) + 1
-LONGEST_ROW = 1 << 16  # beyond this, one thread or block is too slow and its sum too inexact
+LONG_ROW = 1 << 16  # beyond this, a float32 sum is too inexact, and one GPU block too slow
+LONGEST_ROW = 1 << 20  # beyond this, a row has left the cache before its second read
 ALIGNMENT = 16  # elements in an aligned row's unit, and bytes in an aligned address's
 
 # With "inline", the kernel sums each row itself, and centres those whose `mean` entry is not 0.
@@ -40,6 +41,7 @@ class Variant(NamedTuple):
     means: Means = "inline"
     lanes: int = 1  # 2 where real and imaginary parts alternate
     pack: int = 1  # how many narrow rows share one pass of the inner loop
+    long: bool = False  # sums in float64
     usual: bool = False  # assumes `lower.USUAL`, so it has no branches and no slow weights
     serial: bool = False  # starts no threads
     aligned: bool = False  # lets Triton use wide loads
@@ -61,8 +63,9 @@ class Variant(NamedTuple):
     def __str__(self) -> str:
         dtypes = "/".join(str(x).removeprefix("torch.") for x in dict.fromkeys(self.dtypes))
         words = [str(self.device), dtypes, "complex" * (self.lanes > 1), f"{self.means} means"]
-        words += [f"{self.pack} rows at once" * (self.pack > 1), "usual steps" * self.usual]
+        words += [f"{self.pack} rows at once" * (self.pack > 1), "long rows" * self.long]
         words += [
+            "usual steps" * self.usual,
             "one thread" * self.serial,
             "aligned" * self.aligned,
             *(f"{name}={size}" for name, size in self.blocks),
@@ -104,7 +107,7 @@ def _step_rows(
     def look_up(name: str, index: Tensor) -> Tensor:
         return load(memory[name], index, 1)[..., 0]
 
-    width = units * variant.unit
+    width, working_dtype = units * variant.unit, variant.working_dtype
     tile = 2 * (first + torch.arange(count, device=variant.device)[:, None])
     column = torch.arange(width, dtype=torch.int32, device=variant.device)
     owner = look_up("tiles", tile)
@@ -139,13 +142,14 @@ def _step_rows(
     grad = stored.pop("grad")
 
     def mean_of(rows: Tensor, size: int) -> Tensor:
-        means = leaf.row_means(rows.sum(-1, keepdim=True, dtype=variant.working_dtype), size)
+        sums = rows.sum(-1, keepdim=True, dtype=torch.float64 if variant.long else working_dtype)
+        means = leaf.row_means(sums, size).to(working_dtype)
         return torch.where(entry["mean"][..., None] != 0, means, 0)
 
     def by_lane(value: Callable[[int], Tensor]) -> Tensor:
         return value(0) if variant.lanes == 1 else torch.where(column % 2 == 0, value(0), value(1))
 
-    means, at = memory[_reader(variant.working_dtype)], _index(entry["mean"], variant.working_dtype)
+    means, at = memory[_reader(working_dtype)], _index(entry["mean"], working_dtype)
     if variant.means == "column":
         mean = load(means, at + offset % span, width)
     elif variant.means == "row":
@@ -195,6 +199,11 @@ def generate(variant: Variant) -> tuple[str, str]:
     )
 
 
+@functools.cache
+def _noise(width: int, device: torch.device) -> Tensor:
+    return precision.noise(torch.arange(precision.NOISE_PERIOD + width, device="cpu")).to(device)
+
+
 class Kernel:
     """A compiled variant, with the `graph` and the `source` that `generate` returned."""
 
@@ -208,8 +217,7 @@ class Kernel:
             for name, x in _memories(variant).items()
         }
         if variant.slots["exp_avg"] == torch.bfloat16:  # reading noise is quicker than making it
-            places = torch.arange(precision.NOISE_PERIOD + LONGEST_ROW, device="cpu")
-            views["noise"] = precision.noise(places).to(variant.device)
+            views["noise"] = _noise(LONGEST_ROW if variant.long else LONG_ROW, variant.device)
         self._memory = [[*views.values()]]  # by skew
         for skew in range(1, variant.slots["param"].itemsize):
             origin = torch.frombuffer((ctypes.c_char * 1).from_address(skew), dtype=torch.uint8)

@@ -7,10 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ranger_compiled.engine.kernel import ALIGNMENT, LONGEST_ROW, Means, Variant
+from ranger_compiled.engine.kernel import ALIGNMENT, LONG_ROW, LONGEST_ROW, Means, Variant
 
 _PACK = 4  # narrow rows to step at once; alone, each waits for the last one's masked store
 _TALLEST = 1 << 20  # rows in a piece; a call keeps a sum for each
+_ENOUGH_ROWS = 16  # to keep the threads busy when each takes a whole long row
 _TILE = 1 << 12  # elements that a CPU thread takes at a time, looking their addresses up once
 _FLAT_WIDTHS = (1024, ALIGNMENT)
 
@@ -59,8 +60,9 @@ def describe(tensors: Mapping[str, Tensor], centred: bool, split: bool) -> Layou
             means, span = "column", param.shape[0] * lanes
         else:
             order = tuple(range(param.ndim))
-    if means == "inline" and span > LONGEST_ROW:
-        means = "row"
+    long = means == "inline" and span > LONG_ROW
+    if long and not (param.is_cpu and span <= LONGEST_ROW and len(param) >= _ENOUGH_ROWS):
+        means, long = "row", False
 
     # A kernel can follow skewed weights, unless they have to stand in for the slow weights.
     skews = {name: x.data_ptr() % (x.element_size() // lanes) for name, x in tensors.items()}
@@ -79,9 +81,8 @@ def describe(tensors: Mapping[str, Tensor], centred: bool, split: bool) -> Layou
         x.data_ptr() % ALIGNMENT for name, x in tensors.items() if name not in staged
     )
     dtypes = tuple(x.dtype.to_real() for x in tensors.values())
-    variant = Variant(
-        param.device, dtypes, means, lanes if centred and means != "column" else 1, aligned
-    )
+    summed_lanes = lanes if centred and means != "column" else 1
+    variant = Variant(param.device, dtypes, means, summed_lanes, long=long, aligned=aligned)
     return Layout(
         variant, param.numel() * lanes, span, order, staged, 0 if "param" in staged else skew
     )
@@ -117,12 +118,10 @@ def _runs(layout: Layout, widths: Collection[int]) -> list[Piece]:
     size, span = layout.size, layout.span
     if not size:
         return []
-    if span > LONGEST_ROW:
+    if span > LONG_ROW and not layout.variant.long:
         return [piece for offset in range(0, size, span) for piece in _cut(offset, span)]
     if not span:
-        return (
-            [Piece(0, 1, size)] if size in widths and size <= LONGEST_ROW else list(_cut(0, size))
-        )
+        return [Piece(0, 1, size)] if size in widths and size <= LONG_ROW else list(_cut(0, size))
     rows, variant = size // span, layout.variant
     vector = 64 // variant.slots["param"].itemsize
     plain = variant.device.type == "cpu" and variant.means == "inline" and variant.lanes == 1

@@ -2,15 +2,16 @@
 
 import struct
 import warnings
-from itertools import chain, compress
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ranger_compiled.engine import cohorts, eager, layout, sharding
-from ranger_compiled.engine.binding import Batch, Binding
+from ranger_compiled.engine import cohorts, layout, sharding
+from ranger_compiled.engine.binding import Batch, Binding, Local
 from ranger_compiled.engine.calls import Calls
+from ranger_compiled.engine.eager import Eager
 from ranger_compiled.engine.kernel import SLOTS
 
 
@@ -22,6 +23,7 @@ class Engine:
     """Steps batches in place. Addresses are read at each step, so tensors may be replaced."""
 
     _calls: Calls
+    _eager: Eager
 
     def __init__(self, compile: bool | None) -> None:
         self.compile = compile
@@ -35,25 +37,17 @@ class Engine:
             return
         local = batch.local(live)
         binding, self.binding = self.binding, None  # one that does not fit must not be kept
-        counts = batch.counts()
-        if fresh := (binding is None or counts is None):
-            binding = self._plan(batch, *local)
-            counts = batch.counts()
-
-        rows: Any
-        if devices := [options.device for options in batch.options if options.device is not None]:
-            cohort, rows = cohorts.on_device(counts, batch.groups, batch.options, devices[0])
-        else:
-            cohort, rows = cohorts.on_host(counts, batch.groups, batch.options)
-
-        usual = cohorts.are_usual(rows)
-        if not (fresh or binding.fits(batch, *local, usual)):
-            binding = self._plan(batch, *local)
+        if fresh := (binding is None or not (counts := batch.counts())):
+            binding, counts = self._plan(batch, local), batch.counts()
+        cohort, rows, usual = cohorts.of(counts, batch.groups, batch.options)
+        if not (fresh or binding.fits(batch, local, usual)):
+            binding = self._plan(batch, local)
         self.binding, plan = binding, binding.plan
 
         if plan.detours:
-            tensors = [*chain(*binding.gather(batch, *local))]
-            self._step_with_detours(binding, tensors, live, cohort, rows, usual)
+            self._step_with_detours(
+                binding, binding.columns(batch, local), live, cohort, rows, usual
+            )
         else:
             self._calls(live, cohort, plan.centred, binding.addresses, rows, usual)
         for state in compress(batch.states, live):
@@ -66,44 +60,43 @@ class Engine:
     def _step_with_detours(
         self,
         binding: Binding,
-        tensors: list[Tensor],
+        columns: dict[str, list[Tensor]],
         live: list[bool],
         cohort: list[int],
         rows: Any,
         usual: bool,
     ) -> None:
         """Step a plan in which some leaves need their means first, a copy, or the eager path."""
-        plan, n = binding.plan, len(live)
-        means = sharding.row_means(
-            {i: (tensors[i], plan.leaves[i].rows) for i in plan.given_means if live[i]}
-        )
-        means = {i: x.to(plan.leaves[i].layout.variant.working_dtype) for i, x in means.items()}
-        copies, addresses = {}, bytearray(binding.addresses)
+        plan = binding.plan
+        copies, addresses, entries = {}, binding.addresses.copy(), [*plan.centred]
         for i in filter(live.__getitem__, plan.staged):
             for name in plan.leaves[i].layout.staged:
-                at = SLOTS.index(name) * n + i
-                copies[at] = layout.stage(tensors[at], plan.leaves[i].layout.order)
-                struct.pack_into("q", addresses, 8 * at, copies[at].data_ptr())
-        if plan.calls:
-            entries = [
-                means[i].data_ptr() if i in means else on for i, on in enumerate(plan.centred)
-            ]
+                copies[name, i] = copy = layout.stage(columns[name][i], plan.leaves[i].layout.order)
+                at = SLOTS.index(name) * len(live) + i
+                struct.pack_into("q", addresses, 8 * at, copy.data_ptr())
+        means = {}
+        if given := {
+            i: (columns["grad"][i], plan.leaves[i].rows) for i in plan.given_means if live[i]
+        }:
+            finish = sharding.start_row_means(given)
+        if plan.calls:  # other processes' sums arrive meanwhile
             self._calls(live, cohort, entries, addresses, rows, usual)
-        for at, copy in copies.items():
-            if at >= n:  # the first column holds the gradients, which are never written
-                tensors[at].copy_(copy)
-        works = []
-        for i in filter(live.__getitem__, plan.eager):
-            leaf = plan.leaves[i]
-            slots = dict(zip(SLOTS[: len(leaf.layout.variant.dtypes)], tensors[i::n], strict=False))
-            works.append(eager.Work(slots, cohort[i], plan.centred[i], means.get(i), leaf.alone))
-        eager.step(works, rows)
+        if given:
+            for i, mean in finish().items():
+                means[i] = mean.to(plan.leaves[i].layout.variant.working_dtype)
+                entries[i] = means[i].data_ptr()
+            self._calls(live, cohort, entries, addresses, rows, usual, given_means=True)
+        for (name, i), copy in copies.items():
+            if name != "grad":
+                columns[name][i].copy_(copy)
+        if plan.eager:
+            self._eager(columns, live, cohort, means, rows)
 
-    def _plan(self, batch: Batch, grads: list[Tensor], params: list[Tensor], specs: Any) -> Binding:
-        binding = Binding(batch, grads, params, specs, self.compile)
+    def _plan(self, batch: Batch, local: Local) -> Binding:
+        binding = Binding(batch, local, self.compile)
         if binding.plan.failure and not self._warned:
             message = "Ranger could not compile, and will step eagerly, which is slower"
             warnings.warn(f"{message}: {binding.plan.failure}", EagerFallbackWarning, stacklevel=2)
             self._warned = True
-        self._calls = Calls(binding.plan)
+        self._calls, self._eager = Calls(binding.plan), Eager(binding.plan)
         return binding

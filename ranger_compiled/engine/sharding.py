@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -56,16 +56,28 @@ def rows(param: Any) -> Rows:
     return Rows(math.prod(param.shape[1:]), tuple(groups))
 
 
-def row_means(grads: Mapping[int, tuple[Tensor, Rows]]) -> dict[int, Tensor]:
-    """Return the means of whole rows, with one reduction for each process group."""
+def start_row_means(grads: Mapping[int, tuple[Tensor, Rows]]) -> Callable[[], dict[int, Tensor]]:
+    """Start one reduction for each process group. The result waits for the means of whole rows."""
     sums = {i: leaf.row_sums(grad) for i, (grad, _) in grads.items()}
-    members: dict[Any, list[int]] = {}
+    members: dict[Any, list[Tensor]] = {}
     for i, (_, whole) in grads.items():
         for group in whole.groups:
-            members.setdefault(group, []).append(i)
-    for group, indices in members.items():
-        parts = [sums[i].view(-1) for i in indices]
+            members.setdefault(group, []).append(sums[i].view(-1))
+    pending: list[Any] = []
+
+    def wait() -> None:
+        for work, total, parts in pending:
+            work.wait()
+            torch._foreach_copy_(parts, total.split([len(part) for part in parts]))
+        pending.clear()
+
+    for group, parts in members.items():
+        wait()  # a row that is split along two axes of the mesh is summed along one, then the other
         total = torch.cat(parts)
-        dist.all_reduce(total, group=group)
-        torch._foreach_copy_(parts, total.split([len(part) for part in parts]))
-    return {i: leaf.row_means(sums[i], whole.width).contiguous() for i, (_, whole) in grads.items()}
+        pending.append((dist.all_reduce(total, group=group, async_op=True), total, parts))
+
+    def finish() -> dict[int, Tensor]:
+        wait()
+        return {i: leaf.row_means(sums[i], x.width).contiguous() for i, (_, x) in grads.items()}
+
+    return finish

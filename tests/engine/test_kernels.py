@@ -22,7 +22,8 @@ PLAIN = Variant(torch.device("cpu"), (torch.float32,) * 5)
 @pytest.fixture
 def no_kernels(monkeypatch):
     monkeypatch.setattr(cache, "_kernels", {})
-    monkeypatch.setattr(torch._inductor.config, "fx_graph_cache", False)
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        yield
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
