@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from bench import charts, interfaces, memory, sharded, startup, steps, training
+from bench import charts, interfaces, memory, sharded, stacks, startup, steps, training
 
 ANYWHERE = (
     steps.step,
@@ -23,6 +23,9 @@ CPU_ONLY = (
     memory.memory,
     interfaces.mlir,
     sharded.sharded,
+    sharded.replicated,
+    stacks.trainers,
+    stacks.between_steps,
     training.loop,
     training.quality,
     training.precision,
@@ -41,7 +44,7 @@ def _cell(value):
 
 def main():
     listing = "\n".join(
-        f"  {name:14}{x.__doc__}" for name, x in (SECTIONS["cpu"] | SECTIONS["cuda"]).items()
+        f"  {name:15}{x.__doc__}" for name, x in (SECTIONS["cpu"] | SECTIONS["cuda"]).items()
     )
     parser = argparse.ArgumentParser(
         "python -m bench",

@@ -1,28 +1,14 @@
 """The other ways to run the update: compiled loops, a tensor lr, `functional` and MLIR."""
 
-import time
-
 import torch
 
-from bench.timing import CYCLE, Run, checked, interleave, ours, random_tensors
+from bench.timing import Run, checked, interleave, ours, random_tensors, timer
 from bench.workloads import SHAPES
 from ranger_compiled import export_mlir, functional
 
 
 def _compiled(optimizer):
     return torch.compile(optimizer.step, fullgraph=True)
-
-
-def _timer(step, device="cpu"):
-    def cycle():
-        torch.get_device_module(device).synchronize()
-        start = time.perf_counter()
-        for _ in range(CYCLE):
-            step()
-        torch.get_device_module(device).synchronize()
-        return (time.perf_counter() - start) / CYCLE
-
-    return cycle
 
 
 def compiled_step(device):
@@ -91,10 +77,10 @@ def pure(device):
             params, grads = [x[0] for x in params], [x[0] for x in grads]
         step = torch.compile(step, fullgraph=True) if compile else step
         advance, carried = _functional_run(step, params, grads, init(params))
-        objects = _timer(lambda optimizers=optimizers: [x.step() for x in optimizers], device)
-        timers = {"pure": _timer(advance, device), "objects": objects}
-        for timer in (*timers.values(),) * 2:
-            timer()
+        objects = timer(lambda optimizers=optimizers: [x.step() for x in optimizers], device)
+        timers = {"pure": timer(advance, device), "objects": objects}
+        for cycle in (*timers.values(),) * 2:
+            cycle()
         torch.testing.assert_close([x[-1] if members > 1 else x for x in carried[0]], models[-1])
         ms = interleave(timers)
         yield {"what": name, "ms": ms["pure"], "time / Ranger objects": ms["pure"] / ms["objects"]}
@@ -118,9 +104,9 @@ def mlir(device):
         values[:] = module.step(values[0], grad_there, lr, *values[1:])
 
     param.grad = grad
-    timers = {"IREE": _timer(advance), "Inductor": _timer(ours([param]).step)}
-    for timer in (*timers.values(),) * 2:
-        timer()
+    timers = {"IREE": timer(advance), "Inductor": timer(ours([param]).step)}
+    for cycle in (*timers.values(),) * 2:
+        cycle()
     torch.testing.assert_close(torch.tensor(values[0].to_host()), param)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)

@@ -1,5 +1,6 @@
-"""A step on DTensors, against the same local tensors. It starts two gloo processes."""
+"""Steps in two gloo processes: on DTensors, and under DDP and ZeRO."""
 
+import json
 import os
 import socket
 import tempfile
@@ -8,8 +9,11 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Shard, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
 
+from bench import stacks
 from bench.timing import Run, ours
 from bench.workloads import SHAPES
 
@@ -41,34 +45,59 @@ def _compare(shapes, dimension, mesh):
     torch.testing.assert_close([x.full_tensor() for x in sharded.params], whole.params)
     del whole
     local = Run(ours, [x.to_local().shape for x in sharded.params], "cpu")
-    # The ranks start each step together, as a backward pass with collectives leaves them.
-    sharded.ready = local.ready = dist.barrier
     # A fixed count of rounds, so that both ranks make the same collective calls.
     seconds = torch.tensor([[run.cycle() for run in (sharded, local)] for _ in range(9)])
     return (1000 * seconds.median(0).values).tolist()
 
 
-def _rank(rank, store, results):
-    torch.set_num_threads(max(1, os.cpu_count() // 2))
-    os.environ["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)
-    dist.init_process_group("gloo", store, world_size=2, rank=rank)
+def _dtensors():
     mesh = init_device_mesh("cpu", (2,))
     for workload in ("GPT-2", "ViT-B"):
         for name, dimension in LAYOUTS.items():
             ms, local = _compare(SHAPES[workload], dimension, mesh)
-            if rank == 0:
-                results.put(
-                    {"workload": workload, "layout": name, "ms": ms, "time / local": ms / local}
-                )
+            yield {"workload": workload, "layout": name, "ms": ms, "time / local": ms / local}
+
+
+def _ddp(model, make, watch):
+    """DDP, with bucket views"""
+    model = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    return stacks.loop(model, make(model.parameters()), watch)
+
+
+def _zero(model, make, watch):
+    """ZeRO, without its broadcasts"""
+    model = DistributedDataParallel(model)
+    zero = ZeroRedundancyOptimizer(model.parameters(), make)
+    return stacks.loop(model, zero, watch, zero.optim)
+
+
+def _replicas():
+    for stack in (_ddp, _zero):
+        for workload in ("ResNet-50", "LoRA r=8"):
+            yield stacks.compare(stack, workload)
+
+
+def _rank(rank, rows, folder):
+    torch.set_num_threads(max(1, os.cpu_count() // 2))
+    os.environ["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)
+    dist.init_process_group("gloo", (folder / "store").as_uri(), world_size=2, rank=rank)
+    (folder / f"{rank}.json").write_text(json.dumps([*rows()]))
     dist.barrier()
     dist.destroy_process_group()
     os._exit(0)  # gloo's threads can abort a normal shutdown, with any optimizer
 
 
+def _on_two_ranks(rows):
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(_rank, (rows, Path(folder)), nprocs=2)
+        return json.loads(Path(folder, "0.json").read_text())
+
+
 def sharded(device):
     """A step on DTensors over two gloo ranks, against plain tensors of the same local shapes"""
-    results = torch.multiprocessing.get_context("spawn").SimpleQueue()
-    with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(_rank, ((Path(folder) / "store").as_uri(), results), nprocs=2)
-    while not results.empty():
-        yield results.get()
+    return _on_two_ranks(_dtensors)
+
+
+def replicated(device):
+    """The optimizer's time under DDP and ZeRO, on two gloo ranks"""
+    return _on_two_ranks(_replicas)

@@ -3,12 +3,11 @@
 import functools
 import math
 import statistics
-import time
 
 import pytorch_optimizer
 import torch
 
-from bench.timing import CYCLE, PEERS, Run, adamw, checked, interleave, ours
+from bench.timing import CYCLE, PEERS, Run, adamw, checked, interleave, ours, timer
 from bench.workloads import OTHERS, SHAPES, TARGETED
 
 # class of workload: (least speed-up over the peer, most time against AdamW)
@@ -30,15 +29,9 @@ def bandwidth_probe(device):
     source = torch.rand(1 << (28 if device == "cuda" else 26), device=device)
     target = source.clone()
 
-    def seconds():
-        torch.get_device_module(device).synchronize()
-        start = time.perf_counter()
-        for _ in range(4):  # a CPU copy also reads its target, so there the stream is in place
-            target.copy_(source) if device == "cuda" else target.add_(source)
-        torch.get_device_module(device).synchronize()
-        return (time.perf_counter() - start) / 4
-
-    return seconds, source.nbytes * (2 if device == "cuda" else 3)
+    # A CPU copy also reads its target, so there the stream is in place.
+    stream, passes = (target.copy_, 2) if device == "cuda" else (target.add_, 3)
+    return timer(lambda: stream(source), device, 4), source.nbytes * passes
 
 
 def cpu_step(device):

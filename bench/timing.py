@@ -50,7 +50,6 @@ class Run:
         self.after = after(self.optimizer) if after else lambda: None
         self.step = wrap(self.optimizer) if wrap else self.optimizer.step
         self.missing, self.cuda = missing, torch.device(device).type == "cuda"
-        self.ready = torch.cuda.synchronize if self.cuda else lambda: None
         self.generator = torch.Generator().manual_seed(0)
 
     def _gradients(self):
@@ -60,7 +59,7 @@ class Run:
             for x, keep in zip(self.source, present.tolist(), strict=True)
         ]
 
-    def _assign(self, grads):
+    def assign(self, grads):
         for param, grad in zip(self.params, grads, strict=True):
             param.grad = grad
 
@@ -68,8 +67,8 @@ class Run:
         """Return seconds per step by the wall clock. A GPU is idle at each start, and awaited."""
         total = 0
         for _ in range(CYCLE):
-            self._assign(self._gradients())
-            self.ready()
+            self.assign(self._gradients())
+            self.cuda and torch.cuda.synchronize()
             start = time.perf_counter()
             self.step()
             self.cuda and torch.cuda.synchronize()
@@ -83,7 +82,7 @@ class Run:
         pair = [self._gradients(), self.source]
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         for i in range(-1, CYCLE):  # the first fills the queue
-            self._assign(pair[i % 2])
+            self.assign(pair[i % 2])
             self.step()
             if i < 0:
                 start.record()
@@ -123,15 +122,29 @@ def checked(make, shapes, device, **how):
     return run
 
 
-def interleave(cycles, seconds=4.0):
+def timer(call, device="cpu", count=CYCLE):
+    """Return a function that gives the seconds of one `call`, from `count` of them."""
+
+    def seconds():
+        torch.get_device_module(device).synchronize()
+        start = time.perf_counter()
+        for _ in range(count):
+            call()
+        torch.get_device_module(device).synchronize()
+        return (time.perf_counter() - start) / count
+
+    return seconds
+
+
+def interleave(cycles, seconds=4.0, rounds=5):
     """Call each of `cycles` in turn for about `seconds`. Return the median milliseconds of each."""
     for cycle in cycles.values():
         for _ in range(2):  # past warm-up and any compile
             cycle()
     times = {name: [] for name in cycles}
-    end, rounds = time.perf_counter() + seconds, 0
-    while rounds < 5 or time.perf_counter() < end:
+    end = time.perf_counter() + seconds
+    while rounds > 0 or time.perf_counter() < end:
         for name, cycle in cycles.items():
             times[name].append(cycle())
-        rounds += 1
+        rounds -= 1
     return {name: 1000 * statistics.median(values) for name, values in times.items()}

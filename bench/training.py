@@ -41,7 +41,7 @@ def loop(device):
 
     batches = finetune.load_batches()
 
-    def timer(make, compile_optimizer):
+    def whole_steps(make, compile_optimizer):
         model = finetune.load_model()
         step = finetune.training_step(model, make(model.parameters()), compile_optimizer)
 
@@ -54,11 +54,11 @@ def loop(device):
         return cycle
 
     timers = {
-        "Ranger": timer(ours, True),
-        "Ranger, update not compiled": timer(ours, False),
-        "fused AdamW": timer(adamw, False),
+        "Ranger": whole_steps(ours, True),
+        "Ranger, update not compiled": whole_steps(ours, False),
+        "fused AdamW": whole_steps(adamw, False),
     }
-    timers["pytorch_optimizer"] = timer(PEERS["pytorch_optimizer, loop"], False)
+    timers["pytorch_optimizer"] = whole_steps(PEERS["pytorch_optimizer, loop"], False)
     ms = interleave(timers)
     for name, value in ms.items():
         yield {"optimizer": name, "ms": value, "time / Ranger": value / ms["Ranger"]}

@@ -55,7 +55,7 @@ class Batch:
             grads = list(map(sharding.settled, grads, params))
             params = list(map(sharding.local, params))
         if not all(live):  # a stand-in that is never read lets one plan serve any set of gradients
-            grads = [x if on else p.detach() for p, x, on in zip(params, grads, live, strict=True)]
+            grads = [x if on else p.data for p, x, on in zip(params, grads, live, strict=True)]
         return grads, params, specs
 
 

@@ -1,8 +1,8 @@
 """Fill in the kernels' tables, and make a plan's calls."""
 
 import struct
-from itertools import chain
-from typing import Any
+from itertools import chain, compress
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from ranger_compiled.engine.kernel import ROW_LENGTH
 from ranger_compiled.engine.plan import Plan
 
 _TYPECODES = {torch.float32: "f", torch.float64: "d"}
+_TILE_BYTES = 16
 
 
 def upload(table: Tensor, device: torch.device) -> Tensor:
@@ -27,49 +28,54 @@ def _host_table(size: int, dtype: torch.dtype) -> tuple[bytearray, Tensor]:
     return memory, torch.frombuffer(memory, dtype=dtype)
 
 
+class _Section(NamedTuple):
+    """Calls that share their tables."""
+
+    device: torch.device
+    dtype: torch.dtype
+    given_means: bool
+
+
 class Calls:
     """Makes a plan's kernel calls."""
 
     def __init__(self, plan: Plan) -> None:
-        self._plan = plan
         self._memory, self._table = _host_table((2 + plan.slots) * len(plan.leaves), torch.int64)
         self._head: list[int] = []
         self._coefficients = {x: _host_table(len(plan.leaves) * ROW_LENGTH, x) for x in _TYPECODES}
         self._gpus = [device for device in plan.devices if device.type == "cuda"]
+        self._all: dict[_Section, list[Any]] = {}
+        for call in plan.calls:
+            variant, (owners, _, tiles) = call.kernels[0].variant, zip(*call.pieces, strict=True)
+            section = _Section(variant.device, variant.working_dtype, variant.means != "inline")
+            shape = call.height, call.width // variant.unit, call.span
+            self._all.setdefault(section, []).append(
+                (call.kernels, call.skew, shape, owners, tiles)
+            )
         self._key: Any = None
-        self._sections: list[list[Any]] = []
+        self._live: list[tuple[_Section, Tensor, list[Any]]] = []
 
-    def _select(self, live: list[bool], given_means: bool) -> list[Any]:
-        """Return the tiles of the `live` leaves, and their calls, by device and working dtype."""
-        sections: dict[tuple[torch.device, torch.dtype], tuple[bytearray, list[Any]]] = {}
-        for call in self._plan.calls:
-            variant = call.kernels[0].variant
-            if (variant.means != "inline") != given_means:
-                continue
-            if part := b"".join([tiles for i, _, tiles in call.pieces if live[i]]):
-                tiles, calls = sections.setdefault(
-                    (variant.device, variant.working_dtype), (bytearray(), [])
-                )
-                sizes = (
-                    len(tiles) // 16,
-                    len(part) // 16,
-                    call.height,
-                    call.width // variant.unit,
-                    call.span,
-                )
-                calls.append((call.kernels, (len(live), *sizes), call.skew))
-                tiles += part
-        return [
-            (device, dtype, upload(torch.frombuffer(tiles, dtype=torch.int64), device), calls)
-            for (device, dtype), (tiles, calls) in sections.items()
-        ]
+    def _select(self, live: list[bool]) -> list[tuple[_Section, Tensor, list[Any]]]:
+        """Return the tiles of the `live` leaves, and their calls."""
+        selected, is_live = [], live.__getitem__
+        for section, members in self._all.items():
+            table, calls = bytearray(), []
+            for kernels, skew, shape, owners, tiles in members:
+                if part := b"".join(compress(tiles, map(is_live, owners))):
+                    first, count = len(table) // _TILE_BYTES, len(part) // _TILE_BYTES
+                    calls.append((kernels, (len(live), first, count, *shape), skew))
+                    table += part
+            if calls:
+                on_host = torch.frombuffer(table, dtype=torch.int64)
+                selected.append((section, upload(on_host, section.device), calls))
+        return selected
 
     def __call__(
         self,
         live: list[bool],
         cohorts: list[int],
         means: list[Any],
-        addresses: bytes | bytearray,
+        addresses: bytearray,
         rows: Any,
         usual: bool,
         given_means: bool = False,
@@ -80,18 +86,19 @@ class Calls:
         """
         key = [live, *[torch.cuda.current_stream(device).cuda_stream for device in self._gpus]]
         if key != self._key:
-            self._sections, self._key = [self._select(live, x) for x in (False, True)], key
+            self._live, self._key = self._select(live), key
         if (head := cohorts + means) != self._head:
             struct.pack_into(f"{len(head)}q", self._memory, 0, *head)
             self._head = head
         self._memory[8 * len(head) :] = addresses
         on_host = type(rows) is list
-        for device, dtype, tiles, calls in self._sections[given_means]:
+        for (device, dtype, given), tiles, calls in self._live:
+            if given != given_means:
+                continue
             table, (memory, coefficients) = self._table, self._coefficients[dtype]
             if on_host:
-                struct.pack_into(
-                    f"{len(rows) * ROW_LENGTH}{_TYPECODES[dtype]}", memory, 0, *chain(*rows)
-                )
+                layout = f"{len(rows) * ROW_LENGTH}{_TYPECODES[dtype]}"
+                struct.pack_into(layout, memory, 0, *chain(*rows))
             else:
                 coefficients = rows.to(device, dtype)
             if self._gpus:

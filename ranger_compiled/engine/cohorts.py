@@ -1,8 +1,9 @@
 """Find the coefficients of each cohort of parameters."""
 
+import functools
 import operator
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import groupby, starmap
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from ranger_compiled.functional import leaf
 from ranger_compiled.ir import lower
 from ranger_compiled.options import Options
 
+_recent_coefficients = functools.lru_cache(maxsize=1024)(leaf.coefficients)
 _conditions = operator.itemgetter(*lower.USUAL)
 _USUAL = {_conditions(lower.USUAL)}
 
@@ -34,14 +36,20 @@ def of(
 def on_host(
     counts: list[int], groups: list[int], options: Sequence[Options]
 ) -> tuple[list[int], list[Any]]:
-    if groups[0] == groups[-1] and counts.count(counts[0]) == len(counts):
+    one_count, one_group = counts.count(counts[0]) == len(counts), groups[0] == groups[-1]
+    if one_count and one_group:
         return [0] * len(counts), [leaf.coefficients(counts[0] + 1, options[groups[0]])]
-    keys = list(zip(counts, groups, strict=True))
+    keys: list[Any] = (
+        groups if one_count else counts if one_group else [*zip(counts, groups, strict=True)]
+    )
     rows: dict[tuple[int, Options], int] = {}
     index = {
-        key: rows.setdefault((key[0], options[key[1]]), len(rows)) for key in dict.fromkeys(keys)
+        key: rows.setdefault((counts[i] + 1, options[groups[i]]), len(rows))
+        for key, i in dict(zip(keys, range(len(keys)), strict=True)).items()
     }
-    return list(map(index.__getitem__, keys)), [leaf.coefficients(t + 1, one) for t, one in rows]
+    # Leaves that have fallen behind take steps that others took lately.
+    coefficients = leaf.coefficients if one_count else _recent_coefficients
+    return [*map(index.__getitem__, keys)], [*starmap(coefficients, rows)]
 
 
 @torch.no_grad()

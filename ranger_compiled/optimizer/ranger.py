@@ -199,6 +199,7 @@ class Ranger(torch.optim.Optimizer):
         )
         if new:
             self.state.update(new)
+            self.state.update({key: self.state.pop(key) for key in keys})  # for `in_order`
 
     def _drop_placeholders(self) -> None:
         """Forget the state that `state_dict` made up, since the parameters may have changed."""
