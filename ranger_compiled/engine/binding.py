@@ -18,7 +18,10 @@ from ranger_compiled.functional.leaf import State
 from ranger_compiled.ir import lower
 from ranger_compiled.options import Options
 
-_BUFFERS = {name: operator.itemgetter(name) for name in lower.STORED[1:]}
+# The buffers, split before the last few, which a usual step does not touch.
+_CUT = max(i for i, name in enumerate(lower.STORED) if name not in lower.NEEDED_WHEN) + 1
+_OFTEN = [*map(operator.itemgetter, lower.STORED[1:_CUT])]
+_SELDOM = [*map(operator.itemgetter, lower.STORED[_CUT:])]
 _STEP = operator.itemgetter("step")
 _PLANNED = operator.attrgetter("use_gc", "gc_conv_only", "state_dtype")
 _PLAIN = frozenset({Tensor, torch.nn.Parameter})
@@ -121,18 +124,13 @@ class Binding:
             table = table[8 * len(part) :]
 
     def _gather(self, batch: Batch, local: Local, usual: bool = False) -> list[list[Tensor]]:
-        """Return the columns, joined into parts that are watched together.
-
-        A usual step leaves out the buffers that it does not touch.
-        """
+        """Return the columns, joined into parts that are watched together."""
         grads, params, specs = local
-        often, seldom = params.copy(), []
-        for name, get in _BUFFERS.items():
-            if name not in lower.NEEDED_WHEN:
-                often += map(get, batch.states)
-            elif not usual:
-                seldom += map(get, batch.states)
-        parts = [grads, often, seldom]
+        parts = [grads, params.copy(), []]
+        for get in _OFTEN:
+            parts[1] += map(get, batch.states)
+        for get in () if usual else _SELDOM:
+            parts[2] += map(get, batch.states)
         if self._spares:
             parts.append([*map(dict.get, batch.states, repeat("residual"), self._spares)])
         return parts if specs is None else [[*map(sharding.local, x)] for x in parts]
@@ -147,7 +145,7 @@ class Binding:
         if (batch.groups, [*map(_PLANNED, batch.options)], local[2]) != self._key:
             return False
         try:
-            parts = self._gather(batch, local, usual and not self.plan.staged)
+            parts = self._gather(batch, local, usual and not self.plan.detours)
         except KeyError:
             return False
         return all(map(_Watch.__call__, self._watches, parts))

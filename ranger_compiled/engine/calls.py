@@ -84,7 +84,7 @@ class Calls:
 
         `rows` has the coefficients, as numbers or already on a device.
         """
-        key = [live, *[torch.cuda.current_stream(device).cuda_stream for device in self._gpus]]
+        key = live, [*map(torch.cuda.current_stream, self._gpus)]
         if key != self._key:
             self._live, self._key = self._select(live), key
         if (head := cohorts + means) != self._head:

@@ -11,7 +11,7 @@ import torch
 from torch._dynamo.source import ConstantSource
 from torch._inductor import config
 from torch._inductor.choices import InductorChoices
-from torch._inductor.codecache import PyCodeCache
+from torch._inductor.codecache import PyCodeCache, output_code_log
 from torch._inductor.debug import DebugContext
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.graph import GraphLowering
@@ -109,5 +109,6 @@ def generate(
 
 def load(source: str) -> Callable[[list[Any]], Any]:
     """Build `source`, or find it built. The result takes one list of the function's arguments."""
+    output_code_log.debug("Output code: \n%s", source)  # for TORCH_LOGS=output_code
     with config.patch(_OPTIONS):
         return PyCodeCache.load(source).call

@@ -44,6 +44,8 @@ class Engine:
             binding = self._plan(batch, local)
         self.binding, plan = binding, binding.plan
 
+        # Autograd is told first, while the parameters are still in the cache.
+        torch.autograd.graph.increment_version(compress(batch.params, live))
         if plan.detours:
             self._step_with_detours(
                 binding, binding.columns(batch, local), live, cohort, rows, usual
@@ -52,9 +54,6 @@ class Engine:
             self._calls(live, cohort, plan.centred, binding.addresses, rows, usual)
         for state in compress(batch.states, live):
             state["step"] += 1
-        torch.autograd.graph.increment_version(
-            batch.params if all(live) else [*compress(batch.params, live)]
-        )
 
     @torch.no_grad()
     def _step_with_detours(
@@ -68,7 +67,8 @@ class Engine:
     ) -> None:
         """Step a plan in which some leaves need their means first, a copy, or the eager path."""
         plan = binding.plan
-        copies, addresses, entries = {}, binding.addresses.copy(), [*plan.centred]
+        copies, addresses = {}, binding.addresses.copy()
+        entries: list[int] = [*plan.centred]
         for i in filter(live.__getitem__, plan.staged):
             for name in plan.leaves[i].layout.staged:
                 copies[name, i] = copy = layout.stage(columns[name][i], plan.leaves[i].layout.order)

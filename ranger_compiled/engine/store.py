@@ -1,5 +1,6 @@
 """Generated source, kept in Inductor's cache folder so that a new process need not trace again."""
 
+import contextlib
 import json
 from pathlib import Path
 
@@ -30,8 +31,10 @@ def _is_on() -> bool:
 
 def get(variant: Variant) -> tuple[str, str] | None:
     """Return the graph and the source that `put` was given, in any process."""
-    if _is_on() and (path := _path(variant)).exists():
-        return tuple(json.loads(path.read_text()))
+    if _is_on():
+        with contextlib.suppress(FileNotFoundError, ValueError):  # a crash can leave it empty
+            graph, source = json.loads(_path(variant).read_text())
+            return graph, source
     return None
 
 

@@ -36,6 +36,10 @@ def test_the_generated_code_is_one_kernel_with_no_full_size_temporary(device, dt
         assert len(re.findall(r"= async_compile\.(cpp_pybinding|triton)\(", kernel.source)) == 1
         if device == "cpu":  # one sweep over the rows, so a row's second read is from the cache
             assert kernel.source.count("for(int64_t x0=") == 1
+            # The tables are read outside the loops over a row, and threads share out whole tiles.
+            assert not re.search(r"auto tmp\d+ = in_ptr[01]\[", kernel.source)
+            assert re.search(r"auto fixed\d+ = in_ptr1\[", kernel.source)
+            assert "collapse" not in kernel.source
 
 
 def test_the_default_thresholds_would_spill_and_that_would_be_seen(monkeypatch):

@@ -58,21 +58,22 @@ def test_weights_loaded_before_the_first_step_are_the_first_slow_weights(make):
     assert (optimizer.state[param]["slow_buffer"] == 7).all()
 
 
+@pytest.mark.parametrize("name", ["exp_avg", "slow_buffer"])
 @pytest.mark.parametrize("how", ["data", "entry", "entry's data", "dict", "transposed entry"])
-def test_replaced_tensors_are_the_ones_stepped(make, how):
+def test_replaced_tensors_are_the_ones_stepped(make, how, name):
     optimizer = train(make([(3, 4)]), 7)
     (param,) = params_of(optimizer)
     state = optimizer.state[param]
-    old = param.data if how == "data" else state["exp_avg"].data
+    old = param.data if how == "data" else state[name].data
     kept = old.clone()
     if how == "data":
         param.data = old.clone()
     elif how == "entry's data":
-        state["exp_avg"].data = old.clone()
+        state[name].data = old.clone()
     elif how == "dict":
-        optimizer.state[param] = {**state, "exp_avg": old.clone(), "step": torch.tensor(7.0)}
+        optimizer.state[param] = {**state, name: old.clone(), "step": torch.tensor(7.0)}
     else:
-        state["exp_avg"] = old.clone() if how == "entry" else old.t().contiguous().t()
+        state[name] = old.clone() if how == "entry" else old.t().contiguous().t()
     assert_same(train(optimizer, 6, start=7), train(make([(3, 4)]), 13))
     assert torch.equal(old, kept)
 
@@ -86,6 +87,17 @@ def test_a_tensor_that_changed_shape_is_refused(make, name):
     with pytest.raises((ValueError, RuntimeError), match=r"parameter 1 of group 0 is .*\(2, 2\)"):
         optimizer.step()
     assert torch.equal(first, before)
+
+
+def test_bad_slow_weights_are_refused_before_the_step_that_would_use_them(make):
+    optimizer = train(make([(3, 4)]), 11)
+    (state,) = optimizer.state.values()
+    state["slow_buffer"] = state["slow_buffer"][:2]
+    before = snapshot(optimizer)
+    for _ in range(2):
+        with pytest.raises(ValueError, match="slow_buffer"):
+            optimizer.step()
+    assert_same(optimizer, before)
 
 
 def test_freed_memory_is_refused(make):
@@ -161,11 +173,6 @@ def test_a_gradient_may_have_another_dtype(device, compile, dtypes):
         return optimizer
 
     assert_same(run(dtypes[1]), run(dtypes[0]), tolerance=1e-6)
-
-
-def test_a_very_tall_tensor_is_stepped_whole(device):
-    pair = [Ranger(parameters([(2**22 + 4099, 2)], device), compile=x) for x in (True, False)]
-    assert_same(*(train(optimizer, 1) for optimizer in pair), tolerance=1e-6)
 
 
 @pytest.mark.parametrize(

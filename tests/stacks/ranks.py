@@ -20,6 +20,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from ranger_compiled import Ranger
+from ranger_compiled.engine import sharding
 from tests.training import gradients, parameters
 
 OPTIONS = {"lr": 0.5, "compile": True}
@@ -131,6 +132,13 @@ def split_rows(folder):
         torch.testing.assert_close(whole(params), plain)
 
 
+def rows_split_twice(folder):
+    """Two groups of the same two ranks stand for a 2 x 2 mesh."""
+    grad = torch.full((3, 2), 1.0 + dist.get_rank())
+    rows = sharding.Rows(8, (dist.new_group(), dist.new_group()))
+    assert sharding.start_row_means({0: (grad, rows)})()[0].tolist() == [[1.5]] * 3
+
+
 def checkpoint(folder):
     for flatten in (False, True):
         options, path = (
@@ -193,7 +201,7 @@ def fsdp1(folder):
 
 
 SCENARIOS = ddp, zero, fsdp2, fsdp2_compiled_step, tensor_parallel, split_rows, checkpoint
-SCENARIOS += asking_for_state, bf16_replicas, fsdp1
+SCENARIOS += rows_split_twice, asking_for_state, bf16_replicas, fsdp1
 
 
 def main(rank, folder):

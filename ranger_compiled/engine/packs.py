@@ -1,0 +1,92 @@
+"""Copy small tensors into flat buffers, so that each eager op serves many of them."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ranger_compiled.engine.plan import Leaf
+from ranger_compiled.functional import leaf
+
+Columns = Mapping[str, list[Tensor]]  # each slot's tensors, by leaf
+
+_FEWEST = 3  # tensors that repay the copying
+
+
+def _limits(param: Tensor) -> tuple[int, int]:
+    """Return the most elements in a tensor that is worth packing, and in a pack."""
+    return (1 << 14, 1 << 17) if param.is_cpu else (1 << 17, 1 << 20)
+
+
+class Pack:
+    """Some leaves, laid out in `scratch`. `widths` has each one's row width, or 0 without GC."""
+
+    def __init__(
+        self, widths: dict[int, int], params: list[Tensor], scratch: dict[str, Tensor]
+    ) -> None:
+        self.members = [*widths]
+        shapes = [params[i].shape for i in widths]
+        sizes = [shape.numel() for shape in shapes]
+        self._flat = {name: x[: sum(sizes)] for name, x in scratch.items()}
+        self._mean = self._flat.pop("mean")
+        self._views = {
+            name: [*map(Tensor.view, x.split(sizes), shapes)] for name, x in self._flat.items()
+        }
+        self._rows, start = [], 0  # the gradients and their means, for each run of one width
+        for width, run in groupby(zip(widths.values(), sizes, strict=True), lambda pair: pair[0]):
+            at = slice(start, start := start + sum(size for _, size in run))
+            if width:
+                pair = self._flat["grad"][at], self._mean[at]
+                self._rows.append([x.unflatten(0, (-1, width)) for x in pair])
+
+    def apply(self, step: Callable[..., None], columns: Columns, unused: Collection[str]) -> None:
+        """Call `step(tensors, mean)` on flat copies, and copy its results back."""
+        flat = {name: x for name, x in self._flat.items() if name not in unused}
+        ours = [x for name in flat for x in self._views[name]]
+        theirs = [columns[name][i] for name in flat for i in self.members]
+        torch._foreach_copy_(ours, theirs)
+        if self._rows:
+            self._mean.zero_()
+        for grad, mean in self._rows:
+            mean.copy_(leaf.row_means(leaf.row_sums(grad), grad.shape[1]))
+        step(flat, self._mean if self._rows else None)
+        grads = len(self.members)  # they come first, and are never written
+        torch._foreach_copy_(theirs[grads:], ours[grads:])
+
+
+class Packer:
+    """Sorts leaves into packs. Those of one kind share their buffers."""
+
+    def __init__(self, leaves: list[Leaf]) -> None:
+        self._leaves = leaves
+        self._scratch: dict[Any, dict[str, Tensor]] = {}
+
+    def packs(self, columns: Columns, cohorts: Mapping[int, int]) -> Iterator[Pack]:
+        """Pack what is worth packing of the leaves in `cohorts`. A pack has one cohort."""
+        params = columns["param"]
+        similar: dict[Any, list[int]] = {}
+        for i, cohort in cohorts.items():
+            one, param = self._leaves[i], params[i]
+            if not (one.alone or one.rows.groups) and 0 < param.numel() <= _limits(param)[0]:
+                kind = *one.layout.variant[:2], param.is_complex()
+                similar.setdefault((cohort, kind), []).append(i)
+        for (_, kind), members in similar.items():
+            batches: dict[int, dict[int, int]] = {}
+            end, most = 0, _limits(params[members[0]])[1]
+            for width, i in sorted((self._leaves[i].rows.width, i) for i in members):
+                end += params[i].numel()
+                batches.setdefault(end // most, {})[i] = width
+            for widths in batches.values():
+                if len(widths) >= _FEWEST:
+                    size = sum(params[i].numel() for i in widths)
+                    if kind not in self._scratch or len(self._scratch[kind]["mean"]) < size:
+                        self._scratch[kind] = self._buffers(columns, members[0], size)
+                    yield Pack(widths, params, self._scratch[kind])
+
+    def _buffers(self, columns: Columns, i: int, size: int) -> dict[str, Tensor]:
+        slots = self._leaves[i].layout.variant.slots
+        buffers = {name: columns[name][i].new_empty(size) for name in slots}
+        wide = torch.promote_types(buffers["param"].dtype, torch.float32)
+        return buffers | {"mean": leaf.as_real(buffers["param"].new_empty(size, dtype=wide))}

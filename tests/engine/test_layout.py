@@ -1,0 +1,75 @@
+"""However parameters are cut into tiles or gathered into packs, each element is stepped once."""
+
+import pytest
+import torch
+
+from ranger_compiled import Ranger, functional
+from ranger_compiled.engine import layout
+from ranger_compiled.engine.kernel import LONG_ROW, SLOTS
+from tests.training import assert_same, gradients, parameters, params_of, snapshot, train
+
+CUT = {
+    "very tall": [(2**22 + 4099, 2)],
+    "around whole tiles": [(rows, 64) for rows in (255, 256, 257, 319, 1001)] + [(4099, 9)],
+    "long rows": [(16, LONG_ROW + 3), (15, LONG_ROW + 3)],
+}
+
+
+@pytest.mark.parametrize("name", CUT)
+def test_cut_tensors_are_stepped_whole(device, name):
+    pair = [
+        Ranger(parameters(CUT[name], device), lr=0.1, compile=compile) for compile in (True, False)
+    ]
+    steps = 1 if name == "very tall" else 7
+    assert_same(*(train(optimizer, steps) for optimizer in pair), tolerance=1e-6)
+
+
+def test_a_long_constant_row_is_centred_to_zero():
+    (param,) = parameters([(16, 3 * LONG_ROW + 5)])
+    optimizer = Ranger([param], compile=True)
+    param.grad = torch.full_like(param, 0.1)
+    optimizer.step()
+    assert "long rows" in optimizer.explain().kernels[0].variant
+    assert not optimizer.state[param]["exp_avg"].any()
+
+
+def test_the_rounding_noise_reaches_the_end_of_a_long_row():
+    params = parameters([(16, 3 * LONG_ROW)])
+    optimizer = Ranger(params, betas=(0, 0.999), state_dtype=torch.bfloat16, compile=True)
+    params[0].grad = torch.tensor([1 + 2**-9, -1 - 2**-9]).repeat(16, 3 * LONG_ROW // 2)
+    optimizer.step()
+    end = optimizer.state[params[0]]["exp_avg"][:, -4096:].double().abs()
+    assert end.unique().tolist() == [1, 1 + 2**-7]
+    assert end.mean().item() == pytest.approx(1 + 2**-9, abs=2**-13)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64, torch.bfloat16], ids=str)
+def test_packed_tensors_take_their_own_steps(device, dtype):
+    shapes = [(130 + i, 90) for i in range(14)] + [(3, 5), (7,), (), (2, 3, 5), (4, 1), (6, 5)] * 2
+    optimizer = Ranger(parameters(shapes, device, dtype), lr=0.1, compile=False)
+    pure = [x.detach().clone() for x in params_of(optimizer)]
+    state = functional.init(pure)
+    for t in range(14):
+        grads = [
+            None if t in (3, 9) and i % 3 == 0 else x for i, x in enumerate(gradients(pure, t))
+        ]
+        for param, grad in zip(params_of(optimizer), grads, strict=True):
+            param.grad = grad
+        with torch.inference_mode(t == 0):
+            optimizer.step()
+        pure, state = functional.step(pure, grads, state, lr=0.1)
+    for got, param, wanted in zip(snapshot(optimizer), pure, state, strict=True):
+        got["param"] = got["param"] + got.pop("residual", 0)
+        wanted["param"] = param + wanted.pop("residual", 0)
+        torch.testing.assert_close(got, wanted, rtol=1e-5, atol=1e-5, check_device=False)
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_cuda_takes_wide_loads_only_from_aligned_addresses(monkeypatch, offset):
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    tensors = {name: torch.zeros(257)[offset:][:256].view(4, 64) for name in SLOTS[:5]}
+    described = layout.describe(tensors, centred=True, split=False)
+    on_gpu = described._replace(variant=described.variant._replace(device=torch.device("cuda", 0)))
+    (piece,) = layout.pieces(on_gpu, ())
+    variant = layout.variant_for(on_gpu, piece)
+    assert (variant.aligned, variant.unit) == ((False, 1) if offset else (True, 16))

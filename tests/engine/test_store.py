@@ -1,0 +1,63 @@
+"""Generated source outlives the process, for as long as it is right."""
+
+import pytest
+import torch
+from torch._inductor import codecache, config
+
+from ranger_compiled import CompileError
+from ranger_compiled.engine import cache, store
+from ranger_compiled.engine.kernel import Variant
+from tests.training import python
+
+PLAIN = Variant(torch.device("cpu"), (torch.float32,) * 5)
+
+
+@pytest.fixture
+def folder(monkeypatch, tmp_path):
+    """Move the stored source, and leave Inductor's own files where they are."""
+    path = store._path
+    monkeypatch.setattr(store, "_path", lambda variant: tmp_path / path(variant).name)
+    monkeypatch.setattr(cache, "_kernels", {})
+    return tmp_path
+
+
+def test_a_second_process_does_not_trace():
+    script = """
+import sys
+from ranger_compiled import Ranger
+from ranger_compiled.engine import cache
+from tests.training import parameters, train
+
+if sys.argv[1] == "second":
+    cache.generate = None
+print(train(Ranger(parameters(), compile=True), 7).param_groups[0]["params"][0].tolist())
+"""
+    assert python("-c", script, "first") == python("-c", script, "second")
+
+
+def test_other_code_settings_or_tools_do_not_get_it(folder, monkeypatch):
+    store.put(PLAIN, "graph", "source")
+    assert store.get(PLAIN) == ("graph", "source")
+    assert store.get(PLAIN._replace(usual=True)) is None
+    for setting in ({"cpp.simdlen": 256}, {"fx_graph_cache": False}):
+        with config.patch(setting):
+            assert store.get(PLAIN) is None
+    with torch.compiler.config.patch(force_disable_caches=True):
+        assert store.get(PLAIN) is None
+    for change in ((store, "_OURS", ["an edited spec"]), (codecache, "torch_key", lambda: b"new")):
+        with monkeypatch.context() as patch:
+            patch.setattr(*change)
+            assert store.get(PLAIN) is None
+
+
+def test_a_damaged_file_is_replaced(folder):
+    store._path(PLAIN).write_text('["gra')
+    kernel = cache.kernel(PLAIN)
+    assert store.get(PLAIN) == (kernel.graph, kernel.source)
+
+
+def test_a_kernel_that_fails_its_check_is_not_kept(folder, monkeypatch):
+    monkeypatch.setattr(cache, "check", lambda _: 1 / 0)
+    with pytest.raises(CompileError):
+        cache.kernel(PLAIN)
+    assert not [*folder.iterdir()]
