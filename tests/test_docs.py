@@ -44,7 +44,9 @@ def test_the_formulas_are_those_of_the_spec():
 @pytest.mark.parametrize("block", blocks(ROOT / "docs/walkthrough.md", "text"), ids=lambda x: x[1])
 def test_excerpts_are_real(block, capsys):
     def unnumbered(text):  # the numbers in generated names differ between versions of torch
-        return {re.sub(r"(tmp|fixed|s|_|%|ptr)\d+", r"\1", line.strip()) for line in text.splitlines()}
+        return {
+            re.sub(r"(tmp|fixed|s|_|%|ptr)\d+", r"\1", line.strip()) for line in text.splitlines()
+        }
 
     _, stage, excerpt = block
     cli.main(["explain", "--shape", "768x3072", "--stage", *stage.split()])

@@ -44,10 +44,10 @@ class Batch:
     label: Callable[[int], str]  # names a parameter in an error
 
     def counts(self) -> list[int]:
-        """Return the step counts, or an empty list unless each is an int."""
+        """Return the step counts, or an empty list unless each is an int, 0 or more."""
         try:
             counts = [*map(_STEP, self.states)]
-            return counts if type(sum(counts)) is int else []
+            return counts if type(sum(counts)) is int and min(counts) >= 0 else []
         except (KeyError, TypeError):
             return []
 
@@ -63,13 +63,13 @@ class Batch:
 
 
 class _Watch:
-    """Keeps the addresses of some tensors in `table`. The first `pinned` of them may not move."""
+    """Keeps the addresses of some tensors in `table`. Only gradients may move under one plan."""
 
-    def __init__(self, tensors: list[Tensor], table: memoryview, pinned: int = 0) -> None:
+    def __init__(self, tensors: list[Tensor], table: memoryview, may_move: bool) -> None:
         # These cover each tensor's type, dtype, device, shape, strides and lazy flags.
         self._guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         self._pack = struct.Struct(f"{len(tensors)}q").pack
-        self._table, self._pinned = table, pinned
+        self._table, self._may_move = table, may_move
         self._key = self._write([*map(Tensor.data_ptr, tensors)])
 
     def _write(self, addresses: list[int]) -> Any:
@@ -77,7 +77,7 @@ class _Watch:
         self._addresses = addresses
         self._table[:] = packed = self._pack(*addresses)
         freed = 0 if all(addresses) else addresses.count(0)
-        return packed[::8].translate(_MISALIGNMENT), packed[: 8 * self._pinned], freed
+        return packed[::8].translate(_MISALIGNMENT), freed
 
     def __call__(self, tensors: list[Tensor]) -> bool:
         """Say whether the plan fits `tensors`. After a no, this object is spent."""
@@ -86,7 +86,9 @@ class _Watch:
         if not self._guards.check(*tensors):
             return False
         addresses = [*map(Tensor.data_ptr, tensors)]
-        return addresses == self._addresses or self._write(addresses) == self._key
+        return (
+            self._write(addresses) == self._key if self._may_move else addresses == self._addresses
+        )
 
 
 class Binding:
@@ -115,12 +117,10 @@ class Binding:
         # Spares fill the residuals' column where only some parameters have one.
         self._spares = [torch.empty(0) for _ in slots if self.plan.slots == len(SLOTS)]
         self.addresses = bytearray(8 * n * self.plan.slots)
-        grads, often, *others = self._gather(batch, local)
+        self._watches: list[_Watch] = []
         table = memoryview(self.addresses)
-        self._watches = []
-        for part in (grads, often, *others):
-            # A plan knows which parameters overlap, so those are pinned.
-            self._watches.append(_Watch(part, table[: 8 * len(part)], n * (part is often)))
+        for part in self._gather(batch, local):
+            self._watches.append(_Watch(part, table[: 8 * len(part)], may_move=not self._watches))
             table = table[8 * len(part) :]
 
     def _gather(self, batch: Batch, local: Local, usual: bool = False) -> list[list[Tensor]]:

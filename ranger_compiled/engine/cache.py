@@ -6,6 +6,7 @@ import threading
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from ranger_compiled.engine import store
 from ranger_compiled.engine.check import check
 from ranger_compiled.engine.kernel import Kernel, Variant, generate
 
@@ -18,16 +19,9 @@ class CompileError(RuntimeError):
     """A kernel could not be compiled, or failed its check against the eager step."""
 
 
-def _compile(variant: Variant) -> Kernel:
-    if variant.device.type not in ("cpu", "cuda"):
-        raise RuntimeError(f"there are kernels for cpu and cuda, but not for {variant.device.type}")
-    from ranger_compiled.engine import store  # slow to import, and eager users never need it
-
-    _log.info("Compiling a Ranger kernel (%s). The first can take half a minute.", variant)
-    stored = store.get(variant)
-    kernel = Kernel(variant, *stored or generate(variant))
+def _checked(kernel: Kernel) -> Kernel:
     # The check has to wait for its scratch results, once, whatever the user has forbidden.
-    strictness = torch.cuda.get_sync_debug_mode() if variant.device.type == "cuda" else 0
+    strictness = torch.cuda.get_sync_debug_mode() if kernel.variant.device.type == "cuda" else 0
     try:
         if strictness:
             torch.cuda.set_sync_debug_mode(0)
@@ -35,8 +29,20 @@ def _compile(variant: Variant) -> Kernel:
     finally:
         if strictness:
             torch.cuda.set_sync_debug_mode(strictness)
-    if not stored:
-        store.put(variant, kernel.graph, kernel.source)
+    return kernel
+
+
+def _compile(variant: Variant) -> Kernel:
+    if variant.device.type not in ("cpu", "cuda"):
+        raise RuntimeError(f"there are kernels for cpu and cuda, but not for {variant.device.type}")
+    _log.info("Compiling a Ranger kernel (%s). The first can take half a minute.", variant)
+    try:
+        if stored := store.get(variant):
+            return _checked(Kernel(variant, *stored))
+    except Exception:
+        _log.info("The stored kernel cannot be used, and will be replaced.", exc_info=True)
+    kernel = _checked(Kernel(variant, *generate(variant)))
+    store.put(variant, kernel.graph, kernel.source)
     return kernel
 
 

@@ -10,7 +10,7 @@ from ranger_compiled.options import Options
 
 # Every branch is taken, and the coefficients are large: a small lr would hide a stale read.
 _LARGE = Options(
-    lr=0.7, beta1=0.6, beta2=0.9, alpha=0.3, weight_decay=0.2, state_dtype=torch.bfloat16
+    lr=0.7, beta1=0.6, beta2=0.9, alpha=0.3, weight_decay=0.2, eps=0.4, state_dtype=torch.bfloat16
 )
 _USUAL = (11, _LARGE._replace(maximize=True)), (13, _LARGE._replace(weight_decouple=False))
 _UNUSUAL = (1, _LARGE._replace(degenerated_to_sgd=True)), (2, _LARGE._replace(k=2)), (12, _LARGE)
@@ -56,6 +56,8 @@ def _check_width(kernel: Kernel, units: int, generator: torch.Generator) -> None
     rows = [leaf.coefficients(*case) for case in cases]
 
     table = [list(range(count)), [mean.data_ptr() for mean in given]]
+    if variant.means == "inline":  # one leaf is not centred
+        table[1][0], means[0] = 0, (means[0][0], torch.zeros(()))
     table += [[one[name].data_ptr() for one in after] for name in variant.slots]
     tiles = [(0, 0), *((i, row * width) for i in range(count) for row in range(0, _ROWS, _HEIGHT))]
     coefficients = torch.tensor(rows, dtype=variant.working_dtype, device=device)

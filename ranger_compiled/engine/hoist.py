@@ -5,14 +5,15 @@ because a vector store may alias anything. Moving them doubles the speed on data
 safe for these kernels: no loop is empty, and no look-up reads what the same loop writes.
 """
 
+import math
 import re
 from dataclasses import dataclass, field
 
 _LOOP = re.compile(r"for\(int64_t (x\w+)=")
-_ASSIGNMENT = re.compile(r"(\S+) (tmp\d+) =(.*)")
-# All that can change inside a loop. A buffer's element is fixed once the row's sum is in it.
-_VARIABLE = re.compile(r"\b(?:tmp\w+|x\d\w*|fixed\d+)")
-_BUFFER = re.compile(r"\b(?:in_)?out_ptr|\blocal_buffer")
+_ASSIGNMENT = re.compile(r"([^=]+) (tmp\d+) =(.*)")
+_OTHER_SCOPE = re.compile(r"\bfor\b|\[&\]")  # nothing leaves a loop of another form, or a lambda
+_VARIABLE = re.compile(r"\b(?:tmp\w+|x\d\w*|fixed\d+|in_out_ptr\d+)")
+_ROW_BUFFER = re.compile(r"\b(?:out_ptr|local_buffer)")  # written once for each row
 
 
 @dataclass
@@ -28,6 +29,7 @@ def hoist(source: str) -> str:
     loops: list[_Loop] = []
     renamed: dict[str, str] = {}  # a loop's body and its tail reuse names
     depths: dict[str, int] = {}  # how many loops each variable depends on
+    wall = math.inf  # the indent of the other scope that is open
 
     def rename(text: str) -> str:
         return _VARIABLE.sub(lambda match: renamed.get(match[0], match[0]), text)
@@ -35,6 +37,8 @@ def hoist(source: str) -> str:
     for line in source.split("\n"):
         text = line.strip()
         indent = line[: line.index(text)]
+        if len(indent) <= wall and text != "{":
+            wall = len(indent) if _OTHER_SCOPE.search(text) and not _LOOP.match(text) else math.inf
         if match := _LOOP.match(text):
             loops.append(_Loop(indent, []))
             chunks.insert(len(chunks) - ("#pragma" in chunks[-1][0]), loops[-1].before)
@@ -44,9 +48,9 @@ def hoist(source: str) -> str:
         elif loops and (match := _ASSIGNMENT.fullmatch(text)):
             kind, name, value = match[1], match[2], rename(match[3])
             needs = [depths.get(x, len(loops)) for x in _VARIABLE.findall(value)]
-            depth = max([2 if _BUFFER.search(value) else 1, *needs])
+            depth = max([2 if _ROW_BUFFER.search(value) else 1, *needs])
             renamed.pop(name, None)
-            if depth < len(loops) and kind == "auto" and value.endswith(";"):
+            if depth < len(loops) and kind == "auto" and value.endswith(";") and wall == math.inf:
                 loop = loops[depth]
                 if value not in loop.names:
                     loop.names[value] = new = f"fixed{len(depths)}"

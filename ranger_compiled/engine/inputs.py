@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ranger_compiled.engine import sharding
+from ranger_compiled.engine import layout, sharding
 from ranger_compiled.functional import leaf, precision
 from ranger_compiled.options import Options
 
@@ -42,6 +42,7 @@ def _is_expanded(x: Tensor) -> bool:
 def check_tensors(tensors: dict[str, Tensor], label: str) -> None:
     """Raise unless the local tensors of one parameter can be read, and all but `grad` written."""
     param = tensors["param"]
+    owners: dict[int, str] = {}
     for name, x in tensors.items():
         if x.layout != torch.strided:
             raise RuntimeError(
@@ -57,8 +58,12 @@ def check_tensors(tensors: dict[str, Tensor], label: str) -> None:
             raise RuntimeError(
                 f"the {name} of {label} is expanded, so it cannot be written. Clone it."
             )
-        if x.numel() and not x.untyped_storage().nbytes():
+        end = x.storage_offset() * x.element_size() + layout.extent(x)
+        if x.numel() and x.untyped_storage().nbytes() < end:
             raise RuntimeError(f"the memory of the {name} of {label} has been freed")
+        start = name != "grad" and x.numel() and x.data_ptr()
+        if start and (other := owners.setdefault(start, name)) != name:
+            raise RuntimeError(f"the {name} of {label} shares memory with its {other}. Clone it.")
 
 
 @torch.inference_mode(False)  # the state has to outlive the mode in which it was made
@@ -84,7 +89,7 @@ def fitted(state: dict[str, Any], param: Tensor, options: Options, label: str) -
                 f"the {name} of {label} is not sharded as the parameter is. "
                 "Reshard checkpoints with torch.distributed.checkpoint."
             )
-        new[name] = x.to(sharding.local(param).device, dtype)
+        new[name] = x.to(sharding.local(param).device, dtype, copy=x.is_inference())
     return new
 
 

@@ -42,6 +42,14 @@ def is_dense(x: Tensor, order: tuple[int, ...]) -> bool:
     return x.permute(order).is_contiguous()
 
 
+def extent(x: Tensor) -> int:
+    """Return the bytes from the first element of `x` to the end of its last."""
+    if x.is_contiguous():
+        return x.nbytes
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return (last + 1) * x.element_size()
+
+
 def memory_order(x: Tensor) -> tuple[int, ...]:
     """Return the dimensions of `x`, from the largest stride to the smallest."""
     return tuple(sorted(range(x.ndim), key=x.stride, reverse=True))

@@ -1,5 +1,6 @@
 """Copy small tensors into flat buffers, so that each eager op serves many of them."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import groupby
 from typing import Any
@@ -66,26 +67,32 @@ class Packer:
     def packs(self, columns: Columns, cohorts: Mapping[int, int]) -> Iterator[Pack]:
         """Pack what is worth packing of the leaves in `cohorts`. A pack has one cohort."""
         params = columns["param"]
-        similar: dict[Any, list[int]] = {}
-        for i, cohort in cohorts.items():
-            one, param = self._leaves[i], params[i]
-            if not (one.alone or one.rows.groups) and 0 < param.numel() <= _limits(param)[0]:
-                kind = *one.layout.variant[:2], param.is_complex()
-                similar.setdefault((cohort, kind), []).append(i)
-        for (_, kind), members in similar.items():
-            batches: dict[int, dict[int, int]] = {}
-            end, most = 0, _limits(params[members[0]])[1]
-            for width, i in sorted((self._leaves[i].rows.width, i) for i in members):
-                end += params[i].numel()
-                batches.setdefault(end // most, {})[i] = width
-            for widths in batches.values():
-                if len(widths) >= _FEWEST:
-                    size = sum(params[i].numel() for i in widths)
-                    if kind not in self._scratch or len(self._scratch[kind]["mean"]) < size:
-                        self._scratch[kind] = self._buffers(columns, members[0], size)
-                    yield Pack(widths, params, self._scratch[kind])
+        batches: dict[Any, dict[int, int]] = {}
+        filled: Counter[Any] = Counter()
+        for width, i in sorted((self._leaves[i].rows.width, i) for i in cohorts):
+            if kind := self._kind(i, params[i]):
+                filled[kind, cohorts[i]] += params[i].numel()
+                number = filled[kind, cohorts[i]] // _limits(params[i])[1]
+                batches.setdefault((kind, cohorts[i], number), {})[i] = width
+        for (kind, _, _), widths in batches.items():
+            if len(widths) >= _FEWEST:
+                if kind not in self._scratch:
+                    self._scratch[kind] = self._buffers(columns, next(iter(widths)))
+                yield Pack(widths, params, self._scratch[kind])
 
-    def _buffers(self, columns: Columns, i: int, size: int) -> dict[str, Tensor]:
+    def _kind(self, i: int, param: Tensor) -> Any:
+        """Return what the members of a pack have in common, or None if a leaf is never packed."""
+        one = self._leaves[i]
+        if one.alone or one.rows.groups or not 0 < param.numel() <= _limits(param)[0]:
+            return None
+        return *one.layout.variant[:2], param.is_complex()
+
+    def _buffers(self, columns: Columns, i: int) -> dict[str, Tensor]:
+        """Return buffers that hold any pack of leaf `i`'s kind."""
+        params = columns["param"]
+        kind = self._kind(i, params[i])
+        total = sum(x.numel() for j, x in enumerate(params) if self._kind(j, x) == kind)
+        size = min(total, sum(_limits(params[i])))
         slots = self._leaves[i].layout.variant.slots
         buffers = {name: columns[name][i].new_empty(size) for name in slots}
         wide = torch.promote_types(buffers["param"].dtype, torch.float32)

@@ -44,10 +44,7 @@ def _sharing_memory(params: Sequence[Tensor]) -> set[int]:
     extents = []
     for i, x in enumerate(params):
         if x.numel() and (start := x.data_ptr()):
-            last = sum(
-                (size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True)
-            )
-            extents.append((start, start + (last + 1) * x.element_size(), i))
+            extents.append((start, start + layout.extent(x), i))
     shared, reach, holder = set(), 0, 0
     for start, end, i in sorted(extents):
         if start < reach:

@@ -86,7 +86,8 @@ def read(
         settings = options.read(saved)
         if settings.state_dtype != group["state_dtype"]:
             notice = f"The checkpoint's state_dtype={settings.state_dtype} replaces "
-            notice += f"{group['state_dtype']}."
+            notice += f"{group['state_dtype']}. If torch.distributed.checkpoint read it, the state "
+            notice += "may have been rounded: load again, with the same state_dtype."
         new_groups.append({**saved, **settings.group(), "format_version": FORMAT_VERSION})
         for key, param in zip(saved["params"], group["params"], strict=True):
             if state := checkpoint["state"].get(key):

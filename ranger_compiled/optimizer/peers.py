@@ -16,6 +16,15 @@ _FOREIGN = (
 _INERT = {"state_dtype", "seed"}  # ours alone, so not worth a warning
 
 
+def refuse_unconverted(group: dict[str, Any]) -> None:
+    """Raise if another Ranger's checkpoint was written straight into `group`, as ZeRO does."""
+    if "N_sma_threshhold" in group or "foreach" in group:
+        raise ValueError(
+            "another Ranger's checkpoint was loaded without Ranger.load_state_dict. Load it into a "
+            "plain Ranger of the whole model, and give that one's state_dict() to a new optimizer."
+        )
+
+
 def convert(checkpoint: dict[str, Any], groups: list[dict[str, Any]]) -> tuple[dict[str, Any], str]:
     """Return the checkpoint in our terms, and a notice of the options taken from `groups`."""
     new_groups, states, taken = [], {}, []
@@ -46,4 +55,12 @@ def convert(checkpoint: dict[str, Any], groups: list[dict[str, Any]]) -> tuple[d
         "This checkpoint is from another Ranger, and lacks some options. They were kept as they are"
     )
     notice += f" in this optimizer: {', '.join(dict.fromkeys(taken))}."
+    ignored = {
+        (x["alpha"], x["N_sma_threshhold"])
+        for x in checkpoint["param_groups"]
+        if "weight_decouple" not in x
+    }
+    if len(ignored) > 1:
+        notice += " Its groups differ in alpha or the threshold: pytorch-ranger ignored that, "
+        notice += "but here each group uses its own."
     return {"state": states, "param_groups": new_groups}, notice

@@ -2,6 +2,7 @@
 
 import contextlib
 import operator
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from itertools import compress
@@ -16,7 +17,7 @@ from ranger_compiled.engine import capture, inputs, sharding
 from ranger_compiled.engine.binding import Batch
 from ranger_compiled.engine.runner import Engine
 from ranger_compiled.functional import leaf
-from ranger_compiled.optimizer import checkpoint, slow, traced
+from ranger_compiled.optimizer import checkpoint, peers, slow, traced
 
 if TYPE_CHECKING:
     from ranger_compiled.explain.report import Report
@@ -158,8 +159,7 @@ class Ranger(torch.optim.Optimizer):
     ) -> None:
         """Step with the options in `groups`. A graph passes its own (param, grad) by position."""
         self._opt_called = True
-        if self._showing_slow_weights:
-            raise RuntimeError("step() cannot run inside slow_weights(): the step would be lost")
+        self._refuse_in_slow_weights("step")
         if self._placeholders:
             self._drop_placeholders()
         capture.refuse()
@@ -167,6 +167,8 @@ class Ranger(torch.optim.Optimizer):
         owners: list[int] = []
         settings = []
         for i, group in enumerate(groups):
+            if "step_counter" in group:
+                peers.refuse_unconverted(group)
             params += group["params"]
             owners += [i] * len(group["params"])
             settings.append(options.read(group))
@@ -210,6 +212,12 @@ class Ranger(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """Return a checkpoint, which `torch.load(..., weights_only=True)` can read back."""
+        if self._showing_slow_weights:
+            warnings.warn(
+                "Inside slow_weights() the model holds the slow weights, so a checkpoint of it "
+                "will not resume the same run. Save training checkpoints outside the block.",
+                stacklevel=2,
+            )
         self._drop_placeholders()
         if not any(self.state.values()):  # a distributed checkpoint is loaded into these buffers
             for group in self.param_groups:
@@ -223,6 +231,7 @@ class Ranger(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a checkpoint of ours or of another Ranger. If it does not fit, nothing changes."""
+        self._refuse_in_slow_weights("load_state_dict")
         # The base class would cast the state to the parameters' dtypes, so it gets only the
         # groups. Working through hooks keeps the user's own hooks on either side of the load.
         states: dict[Tensor, leaf.State] = {}
@@ -248,6 +257,12 @@ class Ranger(torch.optim.Optimizer):
         ):
             super().load_state_dict(state_dict)
 
+    def _refuse_in_slow_weights(self, method: str) -> None:
+        if self._showing_slow_weights:
+            raise RuntimeError(
+                f"{method}() cannot run inside slow_weights(), whose end would undo it"
+            )
+
     @contextlib.contextmanager
     def slow_weights(self) -> Iterator[None]:
         """Put the slow weights into the model for the length of a `with` block."""
@@ -260,8 +275,7 @@ class Ranger(torch.optim.Optimizer):
 
     def reset_slow_weights(self) -> None:
         """Set the slow weights to the weights. Call it after loading or pruning in mid-run."""
-        if self._showing_slow_weights:
-            raise RuntimeError("reset_slow_weights() cannot run inside slow_weights()")
+        self._refuse_in_slow_weights("reset_slow_weights")
         slow.reset(self.state)
 
     def explain(self) -> "Report":

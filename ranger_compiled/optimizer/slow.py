@@ -37,7 +37,8 @@ def shown(states: Mapping[Tensor, State]) -> Iterator[None]:
     stepped = _stepped(states)
     if any(map(sharding.is_flattened, stepped)):
         raise RuntimeError("slow_weights() cannot reach FSDP1's gathered weights. Use fully_shard.")
-    fast = [param.detach().clone() for param in stepped]
+    with torch.no_grad():  # a DTensor cannot be detached in inference mode
+        fast = [param.clone() for param in stepped]
     try:
         _overwrite(list(stepped), [state["slow_buffer"] for state in stepped.values()])
         yield

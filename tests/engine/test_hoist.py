@@ -1,5 +1,7 @@
 """Which lines of generated C++ may leave a loop."""
 
+import re
+
 from ranger_compiled.engine.hoist import hoist
 
 
@@ -59,10 +61,17 @@ def test_a_rows_sum_is_read_after_it_is_written_and_an_accumulator_stays():
 
 
 def test_a_name_that_a_loops_tail_reuses_gets_its_new_meaning():
-    for declaration in ("auto tmp0 = in_ptr1[x2];", "float tmp0 = 0;", "auto tmp0 = [&]"):
+    for declaration in ("auto tmp0 = in_ptr1[x2];", "Vec<float, 2> tmp0 = 0;", "auto tmp0 = [&]"):
         source = hoist(nest("auto tmp0 = in_ptr0[x0];", declaration, "auto tmp1 = f(tmp0);"))
         assert declaration in source
         assert levels(source)[3][-1] == "auto tmp1 = f(tmp0);"
+
+
+def test_nothing_leaves_a_scope_that_is_not_understood():
+    for opening in ("for (long i = 0; i < 16; i++)", "auto tmp9 = [&]"):
+        inside = opening, "{", "    auto tmp0 = in_ptr1[i];", "}"
+        source = hoist(nest(*inside, "auto tmp1 = in_out_ptr0[x0];", "auto tmp2 = in_ptr0[x0];"))
+        assert re.findall(r"auto fixed\d+ = (.*)", source) == ["in_ptr0[x0];"]
 
 
 def test_other_source_is_left_alone():

@@ -12,8 +12,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ranger_compiled import CompileError, EagerFallbackWarning, Ranger
 from ranger_compiled.engine import cache, inductor, primitives
+from ranger_compiled.engine.check import check
 from ranger_compiled.engine.kernel import Kernel, Variant, generate
 from ranger_compiled.explain.report import KernelReport
+from ranger_compiled.ir import lower, spec
 from tests.training import assert_same, parameters, python, set_gradients, train
 
 PLAIN = Variant(torch.device("cpu"), (torch.float32,) * 5)
@@ -127,10 +129,41 @@ def test_a_miscompiled_kernel_is_caught_before_it_touches_a_parameter(no_kernels
     assert_same(lenient, train(Ranger(parameters(), compile=False), 13))
 
 
+@pytest.mark.parametrize("fault", ["no eps", "always centred"])
+def test_the_check_sees_small_terms_and_both_kinds_of_row(fault, monkeypatch):
+    call = Kernel.__call__
+
+    def faulty(self, sizes, tables):
+        tiles, table, coefficients = (x.clone() for x in tables)
+        if fault == "no eps":
+            coefficients[:, lower.COEFFICIENTS.index(spec.eps)] = 0
+        else:
+            table[1] = 1
+        call(self, sizes, (tiles, table, coefficients))
+
+    kernel = cache.kernel(PLAIN)
+    monkeypatch.setattr(Kernel, "__call__", faulty)
+    with pytest.raises(RuntimeError, match="disagrees with eager"):
+        check(kernel)
+
+
+def test_the_kernels_give_the_same_bits_on_any_number_of_threads():
+    def run(threads):
+        torch.set_num_threads(threads)
+        return train(Ranger(parameters([(300, 1031), (5003, 9), (70001,)]), compile=True), 7)
+
+    before = torch.get_num_threads()
+    try:
+        assert_same(run(1), run(3))
+    finally:
+        torch.set_num_threads(before)
+
+
 def test_without_a_compiler_it_trains_after_one_warning(tmp_path):
     script = """
 import pytest
 from ranger_compiled import CompileError, EagerFallbackWarning, Ranger
+from ranger_compiled.ir import lower, spec
 from tests.training import assert_same, parameters, train
 
 with pytest.warns(EagerFallbackWarning, match="compiler") as warnings:

@@ -58,10 +58,19 @@ def test_packed_tensors_take_their_own_steps(device, dtype):
         with torch.inference_mode(t == 0):
             optimizer.step()
         pure, state = functional.step(pure, grads, state, lr=0.1)
+    assert len(optimizer._engine._eager._packs) >= 2
     for got, param, wanted in zip(snapshot(optimizer), pure, state, strict=True):
         got["param"] = got["param"] + got.pop("residual", 0)
         wanted["param"] = param + wanted.pop("residual", 0)
         torch.testing.assert_close(got, wanted, rtol=1e-5, atol=1e-5, check_device=False)
+
+
+def test_packs_share_one_set_of_buffers():
+    groups = [{"params": parameters([(60 + i, 128)] * 8), "lr": 1 / (1 + i)} for i in range(20)]
+    packs = train(Ranger(groups, compile=False), 1)._engine._eager._packs
+    storages = [x.untyped_storage() for pack in packs for x in (*pack._flat.values(), pack._mean)]
+    assert len(packs) == 20
+    assert sum({x.data_ptr(): x.nbytes() for x in storages}.values()) < 4e6
 
 
 @pytest.mark.parametrize("offset", [0, 1])

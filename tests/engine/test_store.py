@@ -16,7 +16,7 @@ PLAIN = Variant(torch.device("cpu"), (torch.float32,) * 5)
 def folder(monkeypatch, tmp_path):
     """Move the stored source, and leave Inductor's own files where they are."""
     path = store._path
-    monkeypatch.setattr(store, "_path", lambda variant: tmp_path / path(variant).name)
+    monkeypatch.setattr(store, "_path", lambda x: path(x) and tmp_path / path(x).name)
     monkeypatch.setattr(cache, "_kernels", {})
     return tmp_path
 
@@ -37,23 +37,33 @@ print(train(Ranger(parameters(), compile=True), 7).param_groups[0]["params"][0].
 
 def test_other_code_settings_or_tools_do_not_get_it(folder, monkeypatch):
     store.put(PLAIN, "graph", "source")
-    assert store.get(PLAIN) == ("graph", "source")
+    assert store.get(PLAIN) == ["graph", "source"]
     assert store.get(PLAIN._replace(usual=True)) is None
     for setting in ({"cpp.simdlen": 256}, {"fx_graph_cache": False}):
         with config.patch(setting):
             assert store.get(PLAIN) is None
     with torch.compiler.config.patch(force_disable_caches=True):
         assert store.get(PLAIN) is None
-    for change in ((store, "_OURS", ["an edited spec"]), (codecache, "torch_key", lambda: b"new")):
-        with monkeypatch.context() as patch:
-            patch.setattr(*change)
-            assert store.get(PLAIN) is None
+    with monkeypatch.context() as patch:
+        patch.setattr(codecache, "torch_key", lambda: b"another torch")
+        assert store.get(PLAIN) is None
 
 
-def test_a_damaged_file_is_replaced(folder):
-    store._path(PLAIN).write_text('["gra')
+def test_a_package_that_changes_under_a_process_stores_nothing(folder, monkeypatch):
+    store.put(PLAIN, "graph", "old")
+    monkeypatch.setattr(store, "_read_package", lambda: [b"an edited spec"])
+    store.put(PLAIN, "graph", "mixed")
+    monkeypatch.setattr(store, "_IMPORTED", [b"an edited spec"])  # as the next process finds it
+    assert store.get(PLAIN) is None
+    assert ["old" in path.read_text() for path in folder.iterdir()] == [True]
+
+
+@pytest.mark.parametrize("text", ['["gra', "null", '["a", "b"]', '["a", "call = list.clear"]'])
+def test_a_damaged_file_is_replaced(folder, text):
+    store._path(PLAIN).write_text(text)
     kernel = cache.kernel(PLAIN)
-    assert store.get(PLAIN) == (kernel.graph, kernel.source)
+    assert store.get(PLAIN) == [kernel.graph, kernel.source]
+    assert "cpp_pybinding" in kernel.source
 
 
 def test_a_kernel_that_fails_its_check_is_not_kept(folder, monkeypatch):

@@ -107,6 +107,39 @@ def test_freed_memory_is_refused(make):
         optimizer.step()
 
 
+@pytest.mark.parametrize(("offset", "left"), [(64, 0), (0, 16)])
+def test_state_in_a_buffer_that_has_shrunk_is_refused(make, offset, left):
+    optimizer = train(make([(3, 4)]), 7)
+    (state,) = optimizer.state.values()
+    state["exp_avg"] = state["exp_avg"].new_zeros(offset + 12)[offset:].view(3, 4)
+    train(optimizer, 1)
+    state["exp_avg"].untyped_storage().resize_(left)
+    with pytest.raises(RuntimeError, match="freed"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [(lambda p: {"step": -5}, "whole number"), (lambda p: {"exp_avg": p.data}, "shares memory")],
+)
+def test_state_that_makes_no_sense_is_refused(make, change, message):
+    optimizer = train(make(), 7)
+    param = params_of(optimizer)[1]
+    optimizer.state[param].update(change(param))
+    before = snapshot(optimizer)
+    with pytest.raises((ValueError, RuntimeError), match=message):
+        optimizer.step()
+    assert_same(optimizer, before)
+
+
+def test_state_copied_in_inference_mode_trains(make):
+    optimizer = train(make(), 7)
+    with torch.inference_mode():
+        for state in optimizer.state.values():
+            state["exp_avg"] = state["exp_avg"].clone()
+    assert_same(train(optimizer, 6, start=7), train(make(), 13))
+
+
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-5), (torch.bfloat16, 1e-2)])
 def test_training_goes_on_after_the_model_changes_dtype(make, dtype, tolerance):
     optimizer = train(make([(3, 4)]), 7)

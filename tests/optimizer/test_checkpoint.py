@@ -204,6 +204,23 @@ def test_keys_that_another_ranger_ignored_stay_ignored():
     assert (group["use_gc"], group["n_sma_threshold"], group["weight_decouple"]) == (True, 5, False)
 
 
+def test_group_options_that_pytorch_ranger_ignored_are_announced():
+    groups = [{"params": parameters()}, {"params": parameters(), "alpha": 0.9}]
+    checkpoint = pytorch_ranger.Ranger(groups).state_dict()
+    with pytest.warns(UserWarning, match="groups differ in alpha"):
+        Ranger([{"params": parameters()} for _ in groups]).load_state_dict(checkpoint)
+
+
+def test_checkpoints_do_not_mix_with_slow_weights():
+    optimizer = train(Ranger(parameters(), compile=True), 8)
+    checkpoint = optimizer.state_dict()
+    with optimizer.slow_weights():
+        with pytest.warns(UserWarning, match="will not resume the same run"):
+            optimizer.state_dict()
+        with pytest.raises(RuntimeError, match="inside slow_weights"):
+            optimizer.load_state_dict(checkpoint)
+
+
 def test_a_relative_of_ranger_is_refused():
     with pytest.raises(ValueError, match="not from"):
         resumed(train(pytorch_ranger.RangerVA(parameters()), 3))

@@ -1,5 +1,6 @@
 """Scenarios that `test_distributed` runs in two processes."""
 
+import copy
 import os
 import sys
 import traceback
@@ -8,6 +9,8 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import pytorch_optimizer
+import pytorch_ranger
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -79,6 +82,25 @@ def zero(folder):
     assert_as_one_process(fit(model, second, range(8, 14), my_half()))
 
 
+def zero_from_another_ranger(folder):
+    for peer in (pytorch_ranger.Ranger, pytorch_optimizer.Ranger):
+        model, options = network(), {"use_gc": False, "degenerated_to_sgd": True}
+        theirs = options if peer is pytorch_optimizer.Ranger else {}
+        other = peer(model.parameters(), lr=0.5, **theirs)
+        ours = copy.deepcopy(fit(model, other, range(3)))
+        direct, converted = (
+            ZeroRedundancyOptimizer(ours.parameters(), Ranger, **options, **OPTIONS) for _ in "ab"
+        )
+        direct.load_state_dict(copy.deepcopy(other.state_dict()))
+        with pytest.raises(ValueError, match="plain Ranger"):
+            fit(ours, direct, [3])
+        plain = Ranger(ours.parameters(), **options)
+        plain.load_state_dict(other.state_dict())
+        converted.load_state_dict(plain.state_dict())
+        fit(ours, converted, range(3, 14)), fit(model, other, range(3, 14))
+        torch.testing.assert_close(ours.state_dict(), model.state_dict())
+
+
 def fsdp2(folder):
     model, optimizer = sharded()
     with mock.patch.object(dist, "all_reduce", side_effect=AssertionError("rows are whole")):
@@ -94,6 +116,8 @@ def fsdp2(folder):
             torch.testing.assert_close(model(x), alone(x))
             assert not torch.allclose(model(x), fast)
         assert torch.equal(model(x), fast)
+    with torch.inference_mode(), optimizer.slow_weights(), reference.slow_weights():
+        torch.testing.assert_close(whole(model.parameters()), list(alone.parameters()))
 
 
 def fsdp2_compiled_step(folder):
@@ -201,7 +225,7 @@ def fsdp1(folder):
 
 
 SCENARIOS = ddp, zero, fsdp2, fsdp2_compiled_step, tensor_parallel, split_rows, checkpoint
-SCENARIOS += rows_split_twice, asking_for_state, bf16_replicas, fsdp1
+SCENARIOS += zero_from_another_ranger, rows_split_twice, asking_for_state, bf16_replicas, fsdp1
 
 
 def main(rank, folder):
