@@ -66,24 +66,31 @@ def pure(device):
             random_tensors([(members, *x) for x in SHAPES[workload]], device, seed=i)
             for i in (0, 1)
         )
-        models = [[x[i].clone() for x in params] for i in range(members)]
-        for i, model in enumerate(models):
-            for param, grad in zip(model, grads, strict=True):
-                param.grad = grad[i]
-        optimizers = [ours(model) for model in models]
+        timers = {}
+        for mode in (False, True):
+            models = [[x[i].clone() for x in params] for i in range(members)]
+            for i, model in enumerate(models):
+                for param, grad in zip(model, grads, strict=True):
+                    param.grad = grad[i]
+            optimizers = [ours(model, compile=mode) for model in models]
+            timers[mode] = timer(lambda each=optimizers: [x.step() for x in each], device)
         init, step = torch.vmap(functional.init), torch.vmap(functional.step)
         if members == 1:
             init, step = functional.init, functional.step
             params, grads = [x[0] for x in params], [x[0] for x in grads]
         step = torch.compile(step, fullgraph=True) if compile else step
         advance, carried = _functional_run(step, params, grads, init(params))
-        objects = timer(lambda optimizers=optimizers: [x.step() for x in optimizers], device)
-        timers = {"pure": timer(advance, device), "objects": objects}
+        timers["pure"] = timer(advance, device)
         for cycle in (*timers.values(),) * 2:
             cycle()
         torch.testing.assert_close([x[-1] if members > 1 else x for x in carried[0]], models[-1])
         ms = interleave(timers)
-        yield {"what": name, "ms": ms["pure"], "time / Ranger objects": ms["pure"] / ms["objects"]}
+        yield {
+            "what": name,
+            "ms": ms["pure"],
+            "time / Ranger objects": ms["pure"] / ms[True],
+            "time / eager ones": ms["pure"] / ms[False],
+        }
 
 
 def mlir(device):

@@ -8,7 +8,7 @@ import warnings
 
 import torch
 
-from bench.timing import CYCLE, PEERS, Run, adamw, interleave, ours, random_tensors, timer
+from bench.timing import CYCLE, PEERS, Run, adamw, checked, interleave, ours, random_tensors, timer
 from bench.workloads import SHAPES
 
 MAKERS = {"ours": ours, "AdamW": adamw, **PEERS}
@@ -173,6 +173,7 @@ def between_steps(device):
     """Slow weights and checkpoints: milliseconds for each call"""
     for workload in ("ResNet-50", "500 tiny"):
         runs = {name: Run(make, SHAPES[workload], device) for name, make in MAKERS.items()}
+        runs["ours"] = checked(ours, SHAPES[workload], device)
         for run in runs.values():
             run.cycle()
         saved = {name: copy.deepcopy(run.optimizer.state_dict()) for name, run in runs.items()}

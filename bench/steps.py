@@ -2,13 +2,13 @@
 
 import functools
 import math
-import statistics
+from statistics import geometric_mean, median
 
 import pytorch_optimizer
 import torch
 
 from bench.timing import CYCLE, PEERS, Run, adamw, checked, interleave, ours, timer
-from bench.workloads import OTHERS, SHAPES, TARGETED
+from bench.workloads import OTHERS, SHAPES, TARGETED, tiny
 
 # class of workload: (least speed-up over the peer, most time against AdamW)
 TARGETS = {"large": (2, 1.15), "middle": (3, 1.0), "many small": (6, 0.5), "mlp": (3, 0.75)}
@@ -34,33 +34,46 @@ def bandwidth_probe(device):
     return timer(lambda: stream(source), device, 4), source.nbytes * passes
 
 
-def cpu_step(device):
-    """Ours against the fastest peer and fused AdamW"""
+def _against_rivals(shapes, probe):
+    """Return the milliseconds of ours, AdamW, the fastest peer and any `probe`."""
+    runs = {"ours": checked(ours, shapes, "cpu")}
+    runs |= {key: Run(make, shapes, "cpu") for key, make in {"AdamW": adamw, **PEERS}.items()}
+    ms = interleave({key: run.cycle for key, run in runs.items()} | probe, seconds=2)
+    calls = len(runs["ours"].optimizer._engine.binding.plan.calls)
+    return ms | {"peer": min(ms[key] for key in PEERS), "calls": calls}
+
+
+def cpu_step(device, passes=5):
+    """Ours against the fastest peer and fused AdamW: medians of passes minutes apart"""
     probe, probe_bytes = bandwidth_probe(device)
-    speed_ups = []
-    for name, (shapes, kind) in (TARGETED | OTHERS).items():
-        runs = {"ours": checked(ours, shapes, device)}
-        runs |= {key: Run(make, shapes, device) for key, make in {"AdamW": adamw, **PEERS}.items()}
-        cycles = {key: run.cycle for key, run in runs.items()}
-        ms = interleave(cycles | ({"probe": probe} if kind == "large" else {}))
-        peer = min(ms[key] for key in PEERS)
-        floor = elements(name) * bytes_per_element() / probe_bytes * ms.get("probe", math.nan)
-        speed_ups += [peer / ms["ours"]] * (name in TARGETED)
+    workloads, results = TARGETED | OTHERS, {}
+    for _ in range(passes):
+        for name, (shapes, kind) in workloads.items():
+            probes = {"probe": probe} if kind == "large" else {}
+            results.setdefault(name, []).append(_against_rivals(shapes, probes))
+
+    def ratios(name, top, bottom):
+        return [ms[top] / ms[bottom] for ms in results[name]]
+
+    speed_ups = {name: ratios(name, "peer", "ours") for name in workloads}
+    for name, (_, kind) in workloads.items():
+        floor = elements(name) * bytes_per_element() / probe_bytes
         yield {
             "workload": name,
-            "ms": ms["ours"],
-            "x faster than peer": peer / ms["ours"],
+            "ms": median(ms["ours"] for ms in results[name]),
+            "x faster than peer": median(speed_ups[name]),
+            "range": f"{min(speed_ups[name]):.1f}-{max(speed_ups[name]):.1f}",
             "at least": TARGETS[kind][0],
-            "time / AdamW": ms["ours"] / ms["AdamW"],
+            "time / AdamW": median(ratios(name, "ours", "AdamW")),
             "at most": TARGETS[kind][1],
-            "time / memory floor": ms["ours"] / floor if kind == "large" else "",
-            "kernel calls": len(runs["ours"].optimizer._engine.binding.plan.calls),
+            "time / memory floor": (
+                median(ratios(name, "ours", "probe")) / floor if kind == "large" else ""
+            ),
+            "kernel calls": results[name][0]["calls"],
         }
-        del runs, cycles
-    mean = statistics.geometric_mean(speed_ups)
     yield {
         "workload": "Geometric mean of the first nine",
-        "x faster than peer": mean,
+        "x faster than peer": geometric_mean(median(speed_ups[name]) for name in TARGETED),
         "at least": 3.5,
     }
 
@@ -172,7 +185,9 @@ def eager(device):
 def growth(device):
     """Time at ten times the size"""
     pairs = {
-        "10x the tensors (tiny)": (SHAPES["500 tiny"], SHAPES["5,000 tiny"]),
+        "10x the tensors (500 tiny)": (tiny(500), tiny(5000)),
+        "10x the tensors (5,000 tiny)": (tiny(5000), tiny(50000)),
+        "10x the tensors (MobileNetV2)": (SHAPES["MobileNetV2"], SHAPES["MobileNetV2"] * 10),
         "10x the elements (25M to 250M)": ([(1000, 2500)] * 10, [(10000, 2500)] * 10),
     }
     for name, pair in pairs.items():

@@ -111,5 +111,5 @@ OTHERS = {
     "Long rows": (long_rows(), "large"),
 }
 SHAPES = {name: shapes for name, (shapes, _) in (TARGETED | OTHERS).items()}
-SHAPES |= {"1B decoder": decoder_1b(), "5,000 tiny": tiny(5000), "ResNet-50 x10": resnet50() * 10}
+SHAPES |= {"1B decoder": decoder_1b(), "ResNet-50 x10": resnet50() * 10}
 SHAPES["ResNet-50, cut in ten"] = [(-(-x[0] // 10), *x[1:]) for x in resnet50()] * 10

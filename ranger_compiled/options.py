@@ -61,7 +61,6 @@ _RULES: dict[str, tuple[Callable[[Any], Any], Callable[[Any], bool], str]] = {
     "n_sma_threshold": (float, lambda x: 4 <= x < math.inf, "4 or more, where r_t is real"),
 }
 
-_FOR_SCHEDULE = tuple(map(Options._fields.index, lower.OPTIONS))
 _rho_inf = lower.scalars(spec.rho_inf)
 _get = operator.itemgetter(*_NAMES)
 _PLAIN = frozenset({float, int, bool, type(None), torch.dtype})
@@ -69,7 +68,7 @@ _PLAIN = frozenset({float, int, bool, type(None), torch.dtype})
 
 def for_schedule(options: Options) -> list[Any]:
     """Return the options in the order of the lowered schedule's arguments."""
-    return [options[i] for i in _FOR_SCHEDULE]
+    return [getattr(options, name) for name in lower.OPTIONS]
 
 
 def _checked(name: str, value: Any) -> Any:

@@ -53,21 +53,21 @@ class Calls:
                 (call.kernels, call.skew, shape, owners, tiles)
             )
         self._key: Any = None
-        self._live: list[tuple[_Section, Tensor, list[Any]]] = []
+        self._live: list[Any] = []
 
-    def _select(self, live: list[bool]) -> list[tuple[_Section, Tensor, list[Any]]]:
-        """Return the tiles of the `live` leaves, and their calls."""
-        selected, is_live = [], live.__getitem__
+    def _select(self, live: list[bool]) -> list[Any]:
+        """Return the tiles of the `live` leaves, their calls, and a place for their launches."""
+        selected: list[Any] = []
         for section, members in self._all.items():
             table, calls = bytearray(), []
             for kernels, skew, shape, owners, tiles in members:
-                if part := b"".join(compress(tiles, map(is_live, owners))):
+                if part := b"".join(compress(tiles, map(live.__getitem__, owners))):
                     first, count = len(table) // _TILE_BYTES, len(part) // _TILE_BYTES
                     calls.append((kernels, (len(live), first, count, *shape), skew))
                     table += part
             if calls:
                 on_host = torch.frombuffer(table, dtype=torch.int64)
-                selected.append((section, upload(on_host, section.device), calls))
+                selected.append((section, upload(on_host, section.device), calls, {}))
         return selected
 
     def __call__(
@@ -92,7 +92,7 @@ class Calls:
             self._head = head
         self._memory[8 * len(head) :] = addresses
         on_host = type(rows) is list
-        for (device, dtype, given), tiles, calls in self._live:
+        for (device, dtype, given), tiles, calls, launches in self._live:
             if given != given_means:
                 continue
             table, (memory, coefficients) = self._table, self._coefficients[dtype]
@@ -104,6 +104,10 @@ class Calls:
             if self._gpus:
                 table = upload(table, device)
                 coefficients = upload(coefficients, device) if on_host else coefficients
-            tables = tiles, table, coefficients
-            for kernels, sizes, skew in calls:
-                kernels[usual](sizes, tables, skew)
+            lasting = on_host and not self._gpus  # otherwise each step has new tables
+            if not (ready := lasting and launches.get(usual)):
+                tables = tiles, table, coefficients
+                ready = [kernels[usual].bind(sizes, tables, skew) for kernels, sizes, skew in calls]
+                launches[usual] = lasting and ready
+            for launch in ready:
+                launch()

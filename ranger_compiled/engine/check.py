@@ -62,7 +62,7 @@ def _check_width(kernel: Kernel, units: int, generator: torch.Generator) -> None
     tiles = [(0, 0), *((i, row * width) for i in range(count) for row in range(0, _ROWS, _HEIGHT))]
     coefficients = torch.tensor(rows, dtype=variant.working_dtype, device=device)
     tables = torch.tensor(tiles, device=device), torch.tensor(table, device=device), coefficients
-    kernel((count, 1, len(tiles) - 1, _HEIGHT, units, width), tables)
+    kernel.bind((count, 1, len(tiles) - 1, _HEIGHT, units, width), tables)()
 
     for old, got, (_, mean), row in zip(before, after, means, coefficients.cpu(), strict=True):
         stored = {name: x for name, x in old.items() if name != "grad"}

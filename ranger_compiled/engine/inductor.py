@@ -4,6 +4,7 @@ Going straight to Inductor makes a call cost microseconds and leaves Dynamo's ca
 comes back checks nothing, so `plan` checks every tensor and `check` tests every new kernel.
 """
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -23,6 +24,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from ranger_compiled.engine import primitives
 from ranger_compiled.engine.hoist import hoist
 
+_LAUNCH = re.compile(r"(?<=    )(cpp_fused\w*)\(")
 _OPTIONS = {
     # With the default thresholds, torch 2.11 to 2.16 spill a parameter-sized temporary.
     "realize_reads_threshold": 1000,
@@ -107,8 +109,16 @@ def generate(
                 return text, hoist(lowering.codegen()[0].value)
 
 
-def load(source: str) -> Callable[[list[Any]], Any]:
-    """Build `source`, or find it built. The result takes one list of the function's arguments."""
+def load(source: str, small: bool) -> Callable[[list[Any]], Callable[[], Any]]:
+    """Build `source`, or find it built.
+
+    The result binds a list of the function's arguments, and returns a launch that can be repeated.
+    For a `small` CPU call the wrapper takes longer than the work, so there it runs once, to bind.
+    """
     output_code_log.debug("Output code: \n%s", source)  # for TORCH_LOGS=output_code
+    deferred, launches = _LAUNCH.subn(r"return partial(\1, ", source)
     with config.patch(_OPTIONS):
-        return PyCodeCache.load(source).call
+        if small and launches == 1:
+            return PyCodeCache.load(f"from functools import partial\n{deferred}").call
+        call = PyCodeCache.load(source).call
+    return lambda arguments: lambda: call([*arguments])  # the wrapper empties its list

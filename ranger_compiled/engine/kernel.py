@@ -211,7 +211,7 @@ class Kernel:
         from ranger_compiled.engine import inductor
 
         self.variant, self.graph, self.source = variant, graph, source
-        self._call = inductor.load(source)
+        self._bind = inductor.load(source, small=variant.serial)
         views = {
             name: torch.empty(0, dtype=x, device=variant.device)
             for name, x in _memories(variant).items()
@@ -223,9 +223,11 @@ class Kernel:
             origin = torch.frombuffer((ctypes.c_char * 1).from_address(skew), dtype=torch.uint8)
             self._memory.append([*(views | {"read_param": origin, "write_param": origin}).values()])
 
-    def __call__(self, sizes: tuple[int, ...], tables: tuple[Any, ...], skew: int = 0) -> None:
-        """Run on (leaves, first tile, tiles, height, width in units, span) and the three tables.
+    def bind(
+        self, sizes: tuple[int, ...], tables: tuple[Any, ...], skew: int = 0
+    ) -> Callable[[], Any]:
+        """Return a launch on (leaves, first tile, tiles, height, width in units, span) and tables.
 
         The weights lie `skew` bytes past a multiple of their size, as mapped files can leave them.
         """
-        self._call([*sizes, *tables, *self._memory[skew]])
+        return self._bind([*sizes, *tables, *self._memory[skew]])

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import logging
 import re
+import types
 import weakref
 
 import pytest
@@ -131,7 +132,7 @@ def test_a_miscompiled_kernel_is_caught_before_it_touches_a_parameter(no_kernels
 
 @pytest.mark.parametrize("fault", ["no eps", "always centred"])
 def test_the_check_sees_small_terms_and_both_kinds_of_row(fault, monkeypatch):
-    call = Kernel.__call__
+    bind = Kernel.bind
 
     def faulty(self, sizes, tables):
         tiles, table, coefficients = (x.clone() for x in tables)
@@ -139,10 +140,10 @@ def test_the_check_sees_small_terms_and_both_kinds_of_row(fault, monkeypatch):
             coefficients[:, lower.COEFFICIENTS.index(spec.eps)] = 0
         else:
             table[1] = 1
-        call(self, sizes, (tiles, table, coefficients))
+        return bind(self, sizes, (tiles, table, coefficients))
 
     kernel = cache.kernel(PLAIN)
-    monkeypatch.setattr(Kernel, "__call__", faulty)
+    monkeypatch.setattr(Kernel, "bind", faulty)
     with pytest.raises(RuntimeError, match="disagrees with eager"):
         check(kernel)
 
@@ -193,12 +194,17 @@ def test_torch_compile_disable_is_honoured(no_kernels, monkeypatch):
 
 
 def test_the_count_of_calls_does_not_grow_with_the_count_of_tensors(device, monkeypatch):
-    optimizers = [
-        train(Ranger(parameters([(5, 37), (9,)] * n, device), compile=True), 1) for n in (1, 300)
-    ]
+    optimizers = [Ranger(parameters([(5, 37), (9,)] * n, device), compile=True) for n in (1, 300)]
+    for optimizer in optimizers:
+        optimizer.explain()  # this compiles, and checks each kernel with calls of its own
     calls = []
-    monkeypatch.setattr(Kernel, "__call__", lambda *_: calls.append(1))
+    monkeypatch.setattr(Kernel, "bind", lambda *_: lambda: calls.append(1))
     for optimizer in optimizers:
         calls.clear()
-        optimizer.step()
+        train(optimizer, 1)
         assert len(calls) == 2
+
+
+def test_a_small_call_is_bound_once_and_skips_the_wrapper():
+    launch = cache.kernel(PLAIN._replace(serial=True)).bind((1,) * 6, (torch.zeros(1),) * 3)
+    assert isinstance(launch.func, types.BuiltinFunctionType)

@@ -240,6 +240,16 @@ def test_a_capture_in_progress_is_refused(monkeypatch):
     assert_same(optimizer, before)
 
 
+def test_a_schedule_can_move_between_host_and_device(monkeypatch):
+    wanted = train(Ranger(parameters(), lr=0.5, compile=True), 13)
+    optimizer = train(Ranger(parameters(), lr=0.5, compile=True), 3)
+    with monkeypatch.context() as patch:
+        read = options.read
+        patch.setattr(options, "read", lambda x: read(x)._replace(device=torch.device("cpu")))
+        train(optimizer, 2, start=3)
+    assert_same(train(optimizer, 8, start=5), wanted, tolerance=1e-6)
+
+
 def test_the_schedule_can_run_where_a_tensor_lr_is(compile, monkeypatch):
     def run(lr):
         params = parameters()

@@ -17,10 +17,8 @@ def test_the_sources_are_those_of_the_kernels_that_step_calls(device, monkeypatc
         compile=True,
     )
     before = {kernel.source for kernel in optimizer.explain().kernels}
-    called, call = set(), Kernel.__call__
-    monkeypatch.setattr(
-        Kernel, "__call__", lambda self, *x: (called.add(self.source), call(self, *x))
-    )
+    called, call = set(), Kernel.bind
+    monkeypatch.setattr(Kernel, "bind", lambda self, *x: called.add(self.source) or call(self, *x))
     train(optimizer, 8)
     assert before == called == {kernel.source for kernel in optimizer.explain().kernels}
     assert all(("@triton.jit" if device == "cuda" else 'extern "C"') in source for source in called)

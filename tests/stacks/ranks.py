@@ -116,7 +116,12 @@ def fsdp2(folder):
             torch.testing.assert_close(model(x), alone(x))
             assert not torch.allclose(model(x), fast)
         assert torch.equal(model(x), fast)
-    with torch.inference_mode(), optimizer.slow_weights(), reference.slow_weights():
+    with (
+        torch.inference_mode(),
+        optimizer.slow_weights(),
+        reference.slow_weights(),
+        torch.inference_mode(False),  # torch 2.11 cannot gather in it
+    ):
         torch.testing.assert_close(whole(model.parameters()), list(alone.parameters()))
 
 
