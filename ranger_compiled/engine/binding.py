@@ -41,7 +41,7 @@ class Batch:
     states: list[State]
     groups: list[int]  # indices into `options`, in ascending order
     options: list[Options]
-    label: Callable[[int], str]  # names a parameter in an error
+    labels: Callable[[], list[str]]  # their names, for errors
 
     def counts(self) -> list[int]:
         """Return the step counts, or an empty list unless each is an int, 0 or more."""
@@ -101,8 +101,8 @@ class Binding:
         grads, params, specs = local
         options = [batch.options[group] for group in batch.groups]
         slots, n = [], len(options)
-        for i, (whole, state) in enumerate(zip(batch.params, batch.states, strict=True)):
-            label = batch.label(i)
+        for i, label in enumerate(batch.labels()):
+            whole, state = batch.params[i], batch.states[i]
             inputs.check_param(whole, options[i])
             fitted = inputs.fitted(state, whole, options[i], label)
             fitted["step"] = inputs.count(state["step"], label)

@@ -10,15 +10,16 @@ from ranger_compiled.functional import leaf, precision
 from ranger_compiled.options import Options
 
 
-def label(groups: list[dict[str, Any]], index: int, param: Tensor) -> str:
-    """Name a parameter: by the name that it was given, or else by its place."""
-    group = groups[index]
-    place = [*map(id, group["params"])].index(id(param))
-    return (
-        group["param_names"][place]
+def labels(groups: list[dict[str, Any]], params: list[Tensor]) -> list[str]:
+    """Name parameters: by the names that they were given, or else by their places."""
+    names = {
+        id(param): group["param_names"][place]
         if "param_names" in group
         else f"parameter {place} of group {index}"
-    )
+        for index, group in enumerate(groups)
+        for place, param in enumerate(group["params"])
+    }
+    return [names[id(param)] for param in params]
 
 
 def check_param(param: Tensor, options: Options) -> None:

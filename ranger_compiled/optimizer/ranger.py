@@ -190,14 +190,7 @@ class Ranger(torch.optim.Optimizer):
             columns: list[list[Any]] = [keys, params, grads, owners, states]
             keys, params, grads, owners, states = ([*compress(x, columns[-1])] for x in columns)
         self._engine.step(
-            Batch(
-                params,
-                grads,
-                states,
-                owners,
-                settings,
-                lambda i: inputs.label(groups, owners[i], keys[i]),
-            )
+            Batch(params, grads, states, owners, settings, lambda: inputs.labels(groups, keys))
         )
         if new:
             self.state.update(new)
