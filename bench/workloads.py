@@ -81,6 +81,29 @@ def mlp():
     return _linear(64, 64) + _linear(32, 64) + _linear(10, 32)
 
 
+def convnext_tiny():
+    shapes, inputs = [(96, 3, 4, 4), *[(96,)] * 3], 96
+    for width, blocks in ((96, 3), (192, 3), (384, 9), (768, 3)):
+        shapes += [(inputs,), (inputs,), (width, inputs, 2, 2), (width,)] * (width > inputs)
+        block = [(width, 1, 7, 7), *[(width,)] * 4]
+        shapes += (block + _linear(4 * width, width) + _linear(width, 4 * width)) * blocks
+        inputs = width
+    return [*shapes, (768,), (768,), *_linear(1000, 768)]
+
+
+def densenet121():
+    shapes, inputs = _conv(64, 3, 7), 64
+    for layers in (6, 12, 24, 16):
+        for _ in range(layers):
+            shapes += [(inputs,), (inputs,), *_conv(128, inputs), (32, 128, 3, 3)]
+            inputs += 32
+        shapes += [(inputs,)] * 2
+        if layers != 16:
+            shapes.append((inputs // 2, inputs, 1, 1))
+            inputs //= 2
+    return shapes + _linear(1000, inputs)
+
+
 def dlrm():
     """Narrow embedding tables, and MLPs of odd widths."""
     tables = [(rows, 16) for rows in (1460, 583, 305, 12517, 93145, 5683, 286181, 142572)]
@@ -109,6 +132,8 @@ OTHERS = {
     "EfficientNet-B0": (efficientnet_b0(), "middle"),
     "DLRM": (dlrm(), "large"),
     "Long rows": (long_rows(), "large"),
+    "ConvNeXt-T": (convnext_tiny(), "large"),
+    "DenseNet-121": (densenet121(), "middle"),
 }
 SHAPES = {name: shapes for name, (shapes, _) in (TARGETED | OTHERS).items()}
 SHAPES |= {"1B decoder": decoder_1b(), "ResNet-50 x10": resnet50() * 10}
