@@ -8,10 +8,10 @@ import warnings
 
 import torch
 
-from bench.timing import CYCLE, PEERS, Run, adamw, checked, interleave, ours, random_tensors, timer
+from bench.timing import CYCLE, PEERS, RIVALS, Run, checked, interleave, ours, random_tensors, timer
 from bench.workloads import SHAPES
 
-MAKERS = {"ours": ours, "AdamW": adamw, **PEERS}
+MAKERS = {"ours": ours, **RIVALS}
 
 
 class Weights(torch.nn.Module):
@@ -172,14 +172,14 @@ def trainers(device):
 def between_steps(device):
     """Slow weights and checkpoints: milliseconds for each call"""
     for workload in ("ResNet-50", "500 tiny"):
-        runs = {name: Run(make, SHAPES[workload], device) for name, make in MAKERS.items()}
-        runs["ours"] = checked(ours, SHAPES[workload], device)
+        shapes, peer = SHAPES[workload], "pytorch_optimizer, loop"
+        runs = {name: Run(RIVALS[name], shapes, device) for name in ("AdamW", peer)}
+        runs["ours"] = checked(ours, shapes, device)
         for run in runs.values():
             run.cycle()
+            run.assign(run.source)
         saved = {name: copy.deepcopy(run.optimizer.state_dict()) for name, run in runs.items()}
         optimizer, other = runs["ours"].optimizer, runs["AdamW"].optimizer
-        for run in runs.values():
-            run.assign(run.source)
 
         def show(optimizer=optimizer):
             with optimizer.slow_weights():
@@ -194,7 +194,7 @@ def between_steps(device):
             "reset_slow_weights": optimizer.reset_slow_weights,
             "state_dict": optimizer.state_dict,
             "load and step": resume(optimizer, saved["ours"]),
-            "the same from a peer": resume(optimizer, saved["pytorch_optimizer, loop"]),
+            "the same from a peer": resume(optimizer, saved[peer]),
             "AdamW: load and step": resume(other, saved["AdamW"]),
         }
         with warnings.catch_warnings():

@@ -7,7 +7,7 @@ from statistics import geometric_mean, median
 import pytorch_optimizer
 import torch
 
-from bench.timing import CYCLE, PEERS, Run, adamw, checked, interleave, ours, timer
+from bench.timing import CYCLE, PEERS, RIVALS, Run, adamw, checked, interleave, ours, timer
 from bench.workloads import OTHERS, SHAPES, TARGETED, tiny
 
 # class of workload: (least speed-up over the peer, most time against AdamW)
@@ -37,7 +37,7 @@ def bandwidth_probe(device):
 def _against_rivals(shapes, probe):
     """Return the milliseconds of ours, AdamW, the fastest peer and any `probe`."""
     runs = {"ours": checked(ours, shapes, "cpu")}
-    runs |= {key: Run(make, shapes, "cpu") for key, make in {"AdamW": adamw, **PEERS}.items()}
+    runs |= {key: Run(make, shapes, "cpu") for key, make in RIVALS.items()}
     ms = interleave({key: run.cycle for key, run in runs.items()} | probe, seconds=2)
     calls = len(runs["ours"].optimizer._engine.binding.plan.calls)
     return ms | {"peer": min(ms[key] for key in PEERS), "calls": calls}

@@ -28,6 +28,9 @@ def adamw(params):
     return torch.optim.AdamW(params, fused=True)
 
 
+RIVALS = {"AdamW": adamw, **PEERS}
+
+
 def random_tensors(shapes, device, dtype=torch.float32, channels_last=False, seed=0):
     generator = torch.Generator(device).manual_seed(seed)
     tensors = [torch.randn(x, device=device, dtype=dtype, generator=generator) for x in shapes]

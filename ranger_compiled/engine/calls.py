@@ -108,6 +108,7 @@ class Calls:
             if not (ready := lasting and launches.get(usual)):
                 tables = tiles, table, coefficients
                 ready = [kernels[usual].bind(sizes, tables, skew) for kernels, sizes, skew in calls]
-                launches[usual] = lasting and ready
+                if lasting:
+                    launches[usual] = ready
             for launch in ready:
                 launch()

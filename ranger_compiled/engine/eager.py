@@ -1,6 +1,5 @@
 """The same step without a compiler. Small tensors are packed, and large ones cut into blocks."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -56,7 +55,7 @@ class _Stepper:
             ]
         for part, mean in parts:
             if centred and mean is None:
-                mean = leaf.row_means(leaf.row_sums(part["grad"]), math.prod(param.shape[1:]))
+                mean = leaf.means_of(part["grad"])
             self.step(part, mean)
 
 

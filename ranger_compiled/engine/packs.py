@@ -51,7 +51,7 @@ class Pack:
         if self._rows:
             self._mean.zero_()
         for grad, mean in self._rows:
-            mean.copy_(leaf.row_means(leaf.row_sums(grad), grad.shape[1]))
+            mean.copy_(leaf.means_of(grad))
         step(flat, self._mean if self._rows else None)
         grads = len(self.members)  # they come first, and are never written
         torch._foreach_copy_(theirs[grads:], ours[grads:])

@@ -70,6 +70,11 @@ def row_means(sums: Tensor, width: int) -> Tensor:
     return lower.row_mean(sums, width)
 
 
+def means_of(grad: Tensor) -> Tensor:
+    """Return the means of a gradient whose rows are whole."""
+    return row_means(row_sums(grad), math.prod(grad.shape[1:]))
+
+
 def advance(
     update: Callable[..., Any],
     stored: Mapping[str, Tensor],

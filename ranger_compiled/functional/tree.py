@@ -59,8 +59,7 @@ def step(params: Any, grads: Any, state: Any, **hyperparameters: Any) -> tuple[A
             )
         mean = None
         if leaf.is_centred(param.shape, settings):
-            width = math.prod(param.shape[1:])
-            mean = leaf.row_means(leaf.row_sums(grad), width)
+            mean, width = leaf.means_of(grad), math.prod(param.shape[1:])
             if isinstance(width, torch.SymInt):  # an exported program may meet rows of one element
                 mean = torch.where(mean.new_ones(()).mul(cast(int, width)) > 1, mean, 0)
         new = leaf.advance(

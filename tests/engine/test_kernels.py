@@ -164,7 +164,6 @@ def test_without_a_compiler_it_trains_after_one_warning(tmp_path):
     script = """
 import pytest
 from ranger_compiled import CompileError, EagerFallbackWarning, Ranger
-from ranger_compiled.ir import lower, spec
 from tests.training import assert_same, parameters, train
 
 with pytest.warns(EagerFallbackWarning, match="compiler") as warnings:
