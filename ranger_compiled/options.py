@@ -1,11 +1,12 @@
 """Ranger's hyperparameters: their defaults, and what values they may take."""
 
-import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
+from itertools import compress
 from typing import Any, NamedTuple
 
+import sympy
 import torch
 from torch import Tensor
 
@@ -40,7 +41,8 @@ class Options(NamedTuple):
 
 
 _NAMES = Options._fields[:-3]
-DEFAULTS = Options().group()
+_DEFAULT = Options()
+DEFAULTS = _DEFAULT.group()
 
 # The options that may be tensors, and that schedulers change.
 REAL = ("lr", "beta1", "beta2", "alpha", "weight_decay", "eps")
@@ -61,14 +63,9 @@ _RULES: dict[str, tuple[Callable[[Any], Any], Callable[[Any], bool], str]] = {
     "n_sma_threshold": (float, lambda x: 4 <= x < math.inf, "4 or more, where r_t is real"),
 }
 
-_rho_inf = lower.scalars(spec.rho_inf)
+_rho_inf = sympy.lambdify(spec.beta2, spec.SCHEDULE[spec.rho_inf], "math")
 _get = operator.itemgetter(*_NAMES)
-_PLAIN = frozenset({float, int, bool, type(None), torch.dtype})
-
-
-def for_schedule(options: Options) -> list[Any]:
-    """Return the options in the order of the lowered schedule's arguments."""
-    return [getattr(options, name) for name in lower.OPTIONS]
+for_schedule = operator.attrgetter(*lower.OPTIONS)  # the lowered schedule's arguments
 
 
 def _checked(name: str, value: Any) -> Any:
@@ -97,12 +94,16 @@ def _values(group: Mapping[str, Any], named: Iterable[Any]) -> tuple[Any, ...]:
     return (*named, beta1, beta2)
 
 
-def _check(values: tuple[Any, ...]) -> Options:
-    checked = [_checked(*pair) for pair in zip(Options._fields, values, strict=False)]
-    devices = [x.device for x in checked if isinstance(x, Tensor)]
-    options = Options(*checked, *devices[:1])
+def _replaced(options: Options, changes: Iterable[tuple[int, Any]]) -> Options:
+    """Return `options`, which hold no tensor, with a checked value at each place in `changes`."""
+    fields: list[Any] = [*options]
+    for place, value in changes:
+        fields[place] = value = _checked(Options._fields[place], value)
+        if fields[-1] is None and isinstance(value, Tensor):
+            fields[-1] = value.device
+    options = Options(*fields)
     if not options.degenerated_to_sgd and not isinstance(options.beta2, Tensor):
-        rho_inf = _rho_inf(1, *for_schedule(Options(beta2=options.beta2)))
+        rho_inf = _rho_inf(options.beta2)
         if rho_inf <= options.n_sma_threshold:
             raise ValueError(
                 f"betas[1]={options.beta2} gives rho_inf={rho_inf:.4g}, which never passes "
@@ -112,16 +113,13 @@ def _check(values: tuple[Any, ...]) -> Options:
     return options
 
 
-_check_once = functools.lru_cache(maxsize=1024)(_check)
-
-
 def parse(given: Mapping[str, Any]) -> Options:
     """Check keyword arguments and fill in the defaults. Tensors stay tensors."""
     for name in given:
         if name not in DEFAULTS:
             raise TypeError(f"Ranger has no option {name!r}. It has: {', '.join(DEFAULTS)}")
     group = {**DEFAULTS, **given}
-    options = _check(_values(group, [group[name] for name in _NAMES]))
+    options = _replaced(_DEFAULT, enumerate(_values(group, [group[name] for name in _NAMES])))
     if not isinstance(options.lr, Tensor) and options.lr < 0:
         raise ValueError(f"lr must be 0 or more, but is {options.lr}")
     return options
@@ -138,12 +136,18 @@ def plain(group: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value(group[name]) for name in DEFAULTS}
 
 
-def read(group: Mapping[str, Any]) -> Options:
-    """Check a parameter group as it stands now. Tensors on the CPU become numbers."""
+def read(group: Mapping[str, Any], last: Options = _DEFAULT) -> Options:
+    """Check a parameter group as it stands now. Tensors on the CPU become numbers.
+
+    What it shares with `last`, any earlier result, is not checked again.
+    """
     values = _values(group, _get(group))
-    if _PLAIN.issuperset(map(type, values)):
-        return _check_once(values)
-    on_host = (
-        x.item() if torch.is_tensor(x) and x.is_cpu and x.numel() == 1 else x for x in values
-    )
-    return _check(tuple(on_host))
+    if all(map(operator.is_, values, last)):
+        return last
+    last = last if last.device is None else _DEFAULT
+    changes = compress(enumerate(values), map(operator.is_not, values, last))
+    return _replaced(last, [(i, x.item() if _is_readable(x) else x) for i, x in changes])
+
+
+def _is_readable(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.is_cpu and x.numel() == 1

@@ -1,7 +1,6 @@
 """The pure step of one tensor. The pytree step, the kernels and the eager path all run this."""
 
 import math
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +12,6 @@ from ranger_compiled.ir import lower
 from ranger_compiled.options import Options, for_schedule
 
 State = dict[str, Any]
-_for_schedule = operator.attrgetter(*lower.OPTIONS)  # quicker, but Dynamo cannot trace it
 
 
 def buffers(param: Tensor, state_dtype: torch.dtype | None) -> State:
@@ -25,7 +23,7 @@ def buffers(param: Tensor, state_dtype: torch.dtype | None) -> State:
 def coefficients(t: int, options: Options) -> tuple[float, ...]:
     """Return the update's coefficients at step `t`, followed by the key for rounding noise."""
     key = precision.noise_key(t, options.seed) if options.state_dtype else 0
-    return (*lower.schedule(t, *_for_schedule(options)), key)
+    return (*lower.schedule(t, *for_schedule(options)), key)
 
 
 def tensor_coefficients(t: Tensor, options: Options) -> Tensor:
@@ -41,7 +39,7 @@ def tensor_coefficients(t: Tensor, options: Options) -> Tensor:
         # Dynamo keeps a float symbolic in a product, but recompiles for each value in `full`.
         return torch.ones((), dtype=torch.float64, device=t.device) * x
 
-    columns = lower.tensor_schedule(t, *[as_tensor(x) for x in for_schedule(options)])
+    columns = lower.tensor_schedule(t, *[as_tensor(getattr(options, x)) for x in lower.OPTIONS])
     key = precision.noise_key(t, as_tensor(options.seed)) if options.state_dtype else t * 0
     return torch.stack([x.double().expand_as(t) for x in (*columns, key)], dim=-1)
 

@@ -4,7 +4,7 @@ import contextlib
 import operator
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from itertools import compress
 from typing import TYPE_CHECKING, Any
 
@@ -95,6 +95,7 @@ class Ranger(torch.optim.Optimizer):
         self._engine = Engine(compile)
         self._handle = traced.register(self)
         self._showing_slow_weights = False
+        self._settings: list[options.Options] = []  # each group's, as last read
         self._placeholders: dict[Tensor, leaf.State] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -155,30 +156,30 @@ class Ranger(torch.optim.Optimizer):
     def _update(
         self,
         groups: list[dict[str, Any]],
-        traced: Mapping[int, tuple[Tensor, Tensor]] | None = None,
+        traced: Iterable[tuple[int, Tensor, Tensor]] | None = None,
     ) -> None:
-        """Step with the options in `groups`. A graph passes its own (param, grad) by position."""
+        """Step with the options in `groups`. A graph passes its own (position, param, grad)."""
         self._opt_called = True
         self._refuse_in_slow_weights("step")
         if self._placeholders:
             self._drop_placeholders()
         capture.refuse()
-        params: list[Tensor] = []
+        keys: list[Tensor] = []
         owners: list[int] = []
-        settings = []
+        if len(settings := self._settings) != len(groups):
+            settings = self._settings = [options.Options()] * len(groups)
         for i, group in enumerate(groups):
             if "step_counter" in group:
                 peers.refuse_unconverted(group)
-            params += group["params"]
+            keys += group["params"]
             owners += [i] * len(group["params"])
-            settings.append(options.read(group))
-        keys = params
+            settings[i] = options.read(group, settings[i])
         if traced is None:
-            grads = [*map(_GRAD, keys)]
+            params, grads = keys, [*map(_GRAD, keys)]
         else:
-            params, grads = map(
-                list, zip(*[traced.get(i, (key, None)) for i, key in enumerate(keys)], strict=True)
-            )
+            params, grads = [*keys], [None] * len(keys)
+            for i, param, grad in traced:
+                params[i], grads[i] = param, grad
         # A tensor's hash is slow, and the state is usually in the parameters' order already.
         in_order = len(self.state) == len(keys) and all(map(operator.is_, self.state, keys))
         states: list[Any] = [*self.state.values()] if in_order else [*map(self.state.get, keys)]

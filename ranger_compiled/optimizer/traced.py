@@ -42,7 +42,7 @@ def _run(
         now: dict[str, Any] = dict(zip(options.REAL, values, strict=False))
         now |= dict(zip(_REST, constants, strict=False))
         groups.append({**group, **now, "betas": (now["beta1"], now["beta2"])})
-    optimizer._update(groups, dict(zip(positions, zip(params, grads, strict=True), strict=True)))
+    optimizer._update(groups, zip(positions, params, grads, strict=True))
 
 
 _library = torch.library.Library("ranger_compiled", "FRAGMENT")

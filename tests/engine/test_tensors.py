@@ -263,7 +263,7 @@ def test_a_schedule_can_move_between_host_and_device(monkeypatch):
     optimizer = train(Ranger(parameters(), lr=0.5, compile=True), 3)
     with monkeypatch.context() as patch:
         read = options.read
-        patch.setattr(options, "read", lambda x: read(x)._replace(device=torch.device("cpu")))
+        patch.setattr(options, "read", lambda x, _: read(x)._replace(device=torch.device("cpu")))
         train(optimizer, 2, start=3)
     assert_same(train(optimizer, 8, start=5), wanted, tolerance=1e-6)
 
@@ -276,8 +276,6 @@ def test_the_schedule_can_run_where_a_tensor_lr_is(compile, monkeypatch):
 
     wanted = run(0.5)
     # Leave the tensor unread, as one on a GPU is.
-    monkeypatch.setattr(
-        options, "read", lambda x: options.parse({k: x[k] for k in options.DEFAULTS})
-    )
+    monkeypatch.setattr(options, "_is_readable", lambda _: False)
     monkeypatch.setattr(cohorts, "on_host", None)
     assert_same(run(torch.tensor(0.5)), wanted, tolerance=1e-6)
