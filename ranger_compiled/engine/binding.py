@@ -12,6 +12,8 @@ from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 
 from ranger_compiled.engine import inputs, sharding
+from ranger_compiled.engine.calls import Calls
+from ranger_compiled.engine.eager import Eager
 from ranger_compiled.engine.kernel import ALIGNMENT, SLOTS
 from ranger_compiled.engine.packs import Columns
 from ranger_compiled.engine.plan import Plan
@@ -43,14 +45,6 @@ class Batch:
     options: list[Options]
     labels: Callable[[], list[str]]  # their names, for errors
 
-    def counts(self) -> list[int]:
-        """Return the step counts, or an empty list unless each is an int, 0 or more."""
-        try:
-            counts = [*map(_STEP, self.states)]
-            return counts if type(sum(counts)) is int and min(counts) >= 0 else []
-        except (KeyError, TypeError):
-            return []
-
     def local(self, live: list[bool]) -> Local:
         params, grads, specs = self.params, self.grads, None
         if not _PLAIN.issuperset(map(type, params)):
@@ -68,10 +62,7 @@ def _assumed(addresses: list[int], packed: bytes) -> tuple[bytes, int]:
 
 
 class Binding:
-    """Making one checks every tensor, fits the state to the parameters, and compiles.
-
-    `addresses` holds those of the tensors: a column for each slot.
-    """
+    """Making one checks every tensor, fits the state to the parameters, and compiles."""
 
     def __init__(self, batch: Batch, local: Local, compile: bool | None) -> None:
         grads, params, specs = local
@@ -88,6 +79,8 @@ class Binding:
             state.pop("residual", None)
             state.update(fitted)
         self.plan = Plan(batch.params, slots, options, compile)
+        self.calls, self.eager = Calls(self.plan), Eager(self.plan)
+        self.counts: list[int] = [*map(_STEP, batch.states)]
         self._key = batch.groups, [*map(_PLANNED, batch.options)], specs
 
         # Spares fill the residuals' column where only some parameters have one.
@@ -102,38 +95,47 @@ class Binding:
                 (x for x in self._guards.values() if x.check(*column)), None
             ) or TensorGuards(*column, dynamic_dims_sizes=None, dynamic_dims_strides=None)
             self._addresses[name] = [*map(_ADDRESS, column)]
-        self.addresses = bytearray().join(starmap(self._pack, self._addresses.values()))
-        self._of_gradients = _assumed(self._addresses["grad"], bytes(self.addresses[: 8 * n]))
+            self.calls.columns[name][:] = self._pack(*self._addresses[name])
+        self._of_gradients = _assumed(self._addresses["grad"], bytes(self.calls.columns["grad"]))
 
-    def gather(self, batch: Batch, local: Local, usual: bool = False) -> Columns:
-        """Return the local tensors of each slot, or of those that a `usual` step needs."""
-        grads, params, specs = local
-        columns = {"grad": grads, "param": params}
-        for name, get in (_USUAL_BUFFERS if usual else _BUFFERS).items():
-            columns[name] = [*map(get, batch.states)]
+    def _buffers(self, batch: Batch, local: Local, usual: bool = False) -> Columns:
+        """Return the local tensors of each buffer, or of those that a `usual` step needs."""
+        wanted = _USUAL_BUFFERS if usual else _BUFFERS
+        columns = {name: [*map(get, batch.states)] for name, get in wanted.items()}
         if self._spares:
             columns["residual"] = [*map(dict.get, batch.states, repeat("residual"), self._spares)]
-        if specs is None:
+        if local[2] is None:
             return columns
         return {name: [*map(sharding.local, column)] for name, column in columns.items()}
 
-    def follow(self, batch: Batch, local: Local, usual: bool) -> Columns | None:
-        """Bring `addresses` up to date and return the tensors, or None if the plan does not fit.
+    def gather(self, batch: Batch, local: Local) -> Columns:
+        """Return the local tensors of each slot."""
+        return {"grad": local[0], "param": local[1], **self._buffers(batch, local)}
 
-        Only gradients may move under one plan.
-        """
+    def expects(self, batch: Batch, local: Local) -> bool:
+        """Say whether the groups, their options and the counts are as this binding has them."""
         if (batch.groups, [*map(_PLANNED, batch.options)], local[2]) != self._key:
-            return None
+            return False
         try:
-            columns = self.gather(batch, local, usual and not self.plan.detours)
+            return [*map(_STEP, batch.states)] == self.counts
+        except (KeyError, RuntimeError, ValueError):  # a count is missing, or is not one number
+            return False
+
+    def _unmoved(self, name: str, column: list[Tensor]) -> bool:
+        fits = self._guards[name].check(*column)
+        return fits and [*map(_ADDRESS, column)] == self._addresses[name]
+
+    def follow(self, batch: Batch, local: Local, usual: bool) -> bool:
+        """Point the calls at the gradients, unless the plan does not fit. Only they may move."""
+        grads, params, _ = local
+        if not (self._unmoved("param", params) and self._guards["grad"].check(*grads)):
+            return False
+        packed = self._pack(*(addresses := [*map(_ADDRESS, grads)]))
+        if _assumed(addresses, packed) != self._of_gradients:
+            return False
+        self.calls.columns["grad"][:] = packed
+        try:
+            buffers = self._buffers(batch, local, usual and not self.plan.detours)
         except KeyError:
-            return None
-        for name, column in columns.items():
-            if not self._guards[name].check(*column):
-                return None
-            if (addresses := [*map(_ADDRESS, column)]) != self._addresses[name]:
-                packed = self._pack(*addresses)
-                if name != "grad" or _assumed(addresses, packed) != self._of_gradients:
-                    return None
-                self.addresses[: len(packed)], self._addresses[name] = packed, addresses
-        return columns
+            return False
+        return all(starmap(self._unmoved, buffers.items()))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ranger_compiled.engine.kernel import ROW_LENGTH
+from ranger_compiled.engine.kernel import COLUMNS, ROW_LENGTH
 from ranger_compiled.engine.plan import Call, Plan
 from ranger_compiled.engine.tiles import TILE_BYTES
 
@@ -43,8 +43,11 @@ class Calls:
     """Makes a plan's kernel calls."""
 
     def __init__(self, plan: Plan) -> None:
-        self._memory, self._table = _host_table((2 + plan.slots) * len(plan.leaves), torch.int64)
-        self._head: list[int] = []
+        n = len(plan.leaves)
+        memory, self._table = _host_table((2 + plan.slots) * n, torch.int64)
+        self.columns = {x: memoryview(memory)[8 * n * i :][: 8 * n] for i, x in enumerate(COLUMNS)}
+        self.columns["mean"][:] = struct.pack(f"{n}q", *plan.centred)
+        self._cohorts: list[int] = []
         self._coefficients = {x: _host_table(len(plan.leaves) * ROW_LENGTH, x) for x in _PACK_ROW}
         self._gpus = [device for device in plan.devices if device.type == "cuda"]
         self._all: dict[_Section, list[Call]] = {}
@@ -54,6 +57,10 @@ class Calls:
             self._all.setdefault(section, []).append(call)
         self._key: Any = None
         self._live: list[Any] = []
+
+    def point(self, column: str, leaf: int, x: Tensor) -> None:
+        """Enter the address of `x`, which must outlive the calls that use it."""
+        self.columns[column].cast("q")[leaf] = x.data_ptr()
 
     def _select(self, live: list[bool], threads: int) -> list[Any]:
         """Return the tiles of the `live` leaves, their calls, and a place for their launches."""
@@ -75,8 +82,6 @@ class Calls:
         self,
         live: list[bool],
         cohorts: list[int],
-        means: list[Any],
-        addresses: bytearray,
         rows: Any,
         usual: bool,
         given_means: bool = False,
@@ -88,10 +93,9 @@ class Calls:
         key = live, torch.get_num_threads(), [*map(torch.cuda.current_stream, self._gpus)]
         if key != self._key:
             self._live, self._key = self._select(*key[:2]), key
-        if (head := cohorts + means) != self._head:
-            struct.pack_into(f"{len(head)}q", self._memory, 0, *head)
-            self._head = head
-        self._memory[8 * len(head) :] = addresses
+        if cohorts != self._cohorts:
+            self.columns["cohort"][:] = struct.pack(f"{len(cohorts)}q", *cohorts)
+            self._cohorts = cohorts
         on_host = type(rows) is list
         for (device, dtype, given), tiles, calls, launches in self._live:
             if given != given_means:

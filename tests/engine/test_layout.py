@@ -58,7 +58,7 @@ def test_packed_tensors_take_their_own_steps(device, dtype):
         with torch.inference_mode(t == 0):
             optimizer.step()
         pure, state = functional.step(pure, grads, state, lr=0.1)
-    assert len(optimizer._engine._eager._packs) >= 2
+    assert len(optimizer._engine.binding.eager._packs) >= 2
     for got, param, wanted in zip(snapshot(optimizer), pure, state, strict=True):
         got["param"] = got["param"] + got.pop("residual", 0)
         wanted["param"] = param + wanted.pop("residual", 0)
@@ -67,7 +67,7 @@ def test_packed_tensors_take_their_own_steps(device, dtype):
 
 def test_packs_share_one_set_of_buffers():
     groups = [{"params": parameters([(60 + i, 128)] * 8), "lr": 1 / (1 + i)} for i in range(20)]
-    packs = train(Ranger(groups, compile=False), 1)._engine._eager._packs
+    packs = train(Ranger(groups, compile=False), 1)._engine.binding.eager._packs
     storages = [x.untyped_storage() for pack in packs for x in (*pack._flat.values(), pack._mean)]
     assert len(packs) == 20
     assert sum({x.data_ptr(): x.nbytes() for x in storages}.values()) < 4e6
