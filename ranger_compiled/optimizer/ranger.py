@@ -125,7 +125,7 @@ class Ranger(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        groups = self.param_groups
+        groups = vars(self)["param_groups"]  # Dynamo freezes the attribute's floats on sight
         if torch.compiler.is_compiling() and not any(
             sharding.is_sharded(p) for x in groups for p in x["params"]
         ):
@@ -200,7 +200,7 @@ class Ranger(torch.optim.Optimizer):
     def _drop_placeholders(self) -> None:
         """Forget the state that `state_dict` made up, since the parameters may have changed."""
         for param, state in self._placeholders.items():
-            if self.state.get(param) is state and not state["step"]:
+            if self.state.get(param) is state and not state.get("step"):
                 del self.state[param]
         self._placeholders.clear()
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch._dynamo.comptime import ComptimeContext, comptime
 
 from ranger_compiled import options
 
@@ -55,6 +56,13 @@ _library.impl("step", _run, "CompositeExplicitAutograd")
 torch.library.register_fake("ranger_compiled::step", lambda *_: None)
 
 
+def _expect_a_scheduler(frame: ComptimeContext) -> None:
+    """Make symbolic the floats that schedulers change. Each would recompile at its first change."""
+    with torch._dynamo.config.patch(assume_static_by_default=False):
+        for name in ("lr", "beta1"):
+            frame.get_local(name).is_dynamic()  # Dynamo decides when it first looks
+
+
 def step(groups: list[dict[str, Any]], handle: int) -> None:
     """Record a step in the graph that is being traced."""
     params = [param for group in groups for param in group["params"]]
@@ -63,7 +71,9 @@ def step(groups: list[dict[str, Any]], handle: int) -> None:
     # The options go through the graph because Dynamo defers writes to a group until after it.
     reals, rest = [], [float(group[name]) for group in groups for name in _REST]
     for group in groups:
-        named = {**group, "beta1": group["betas"][0], "beta2": group["betas"][1]}
+        lr, (beta1, beta2) = group["lr"], group["betas"]
+        comptime(_expect_a_scheduler)
+        named = {**group, "lr": lr, "beta1": beta1, "beta2": beta2}
         for name in options.REAL:
             x = named[name]
             reals.append(

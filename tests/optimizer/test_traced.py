@@ -34,6 +34,29 @@ def test_a_scheduled_run_is_the_same_with_no_break_and_at_most_two_compiles(
     assert 1 <= counter.frame_count <= 2
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="Dynamo has seen the floats too early")
+def test_floats_that_first_change_at_different_steps_compile_once(counter):
+    def run(wrap):
+        optimizer = Ranger([{"params": [x]} for x in parameters()], lr=0.1, compile=True)
+        thaw = [lambda t, i=i: float(t > 2 * i) for i in range(4)]
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, thaw)
+        step = wrap(optimizer.step)
+        train(optimizer, 9, step=lambda: (step(), scheduler.step()))
+        optimizer.param_groups[2]["betas"] = 0.8, 0.999
+        return train(optimizer, 3, start=9, step=step)
+
+    assert_same(run(torch.compile(fullgraph=True, backend=counter)), run(lambda f: f))
+    assert counter.frame_count == 1
+    assert torch._dynamo.config.assume_static_by_default
+
+
+def test_a_third_beta_is_refused(counter):
+    optimizer = train(Ranger(parameters(), compile=True), 1)
+    optimizer.param_groups[0]["betas"] = 0.9, 0.99, 0.5
+    with pytest.raises(ValueError, match="betas must be two"):
+        torch.compile(optimizer.step, backend=counter)()
+
+
 def test_options_set_inside_the_graph_apply_to_that_step(counter):
     def run(wrap):
         optimizer = Ranger(parameters(), compile=True)
