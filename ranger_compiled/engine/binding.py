@@ -2,9 +2,10 @@
 
 import operator
 import struct
+from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import repeat, starmap
+from itertools import compress, repeat, starmap
 from typing import Any
 
 import torch
@@ -51,14 +52,18 @@ class Batch:
             specs = [getattr(param, "_spec", None) for param in params]
             grads = list(map(sharding.settled, grads, params))
             params = list(map(sharding.local, params))
-        if not all(live):  # a stand-in that is never read lets one plan serve any set of gradients
+        if not all(live):  # with stand-ins, never read, missing gradients need no new plan
             grads = [x if on else p.data for p, x, on in zip(params, grads, live, strict=True)]
         return grads, params, specs
 
 
-def _assumed(addresses: list[int], packed: bytes) -> tuple[bytes, int]:
-    """Return what a plan assumes of addresses that may move: their alignment, and the nulls."""
-    return packed[::8].translate(_MISALIGNMENT), 0 if all(addresses) else addresses.count(0)
+def _assumed(grads: list[Tensor], packed: bytes) -> tuple[bytes, int]:
+    """Return what a plan assumes of gradients, which move: alignment, and how many lack memory."""
+    lacking = 0
+    if 0 in packed[5::8]:  # under 2**40. Once a tensor's memory is freed, its address is its offset
+        views = compress(grads, map(Tensor.storage_offset, grads))
+        lacking = array("q", packed).count(0) + sum(not x.untyped_storage().size() for x in views)
+    return packed[::8].translate(_MISALIGNMENT), lacking
 
 
 class Binding:
@@ -67,25 +72,26 @@ class Binding:
     def __init__(self, batch: Batch, local: Local, compile: bool | None) -> None:
         grads, params, specs = local
         options = [batch.options[group] for group in batch.groups]
-        slots, n = [], len(options)
-        for i, label in enumerate(batch.labels()):
-            whole, state = batch.params[i], batch.states[i]
+        slots, states, labels = [], [], batch.labels()
+        for i, (whole, label) in enumerate(zip(batch.params, labels, strict=True)):
             inputs.check_param(whole, options[i])
-            fitted = inputs.fitted(state, whole, options[i], label)
-            fitted["step"] = inputs.count(state["step"], label)
-            buffers = {name: sharding.local(fitted[name]) for name in SLOTS if name in fitted}
+            state = inputs.fitted(batch.states[i], whole, options[i], label)
+            states.append(state | {"step": inputs.count(state["step"], label)})
+            buffers = {name: sharding.local(state[name]) for name in SLOTS if name in state}
             slots.append({"grad": grads[i], "param": params[i], **buffers})
             inputs.check_tensors(slots[-1], label)
-            state.pop("residual", None)
-            state.update(fitted)
+        inputs.check_apart(slots, labels)
         self.plan = Plan(batch.params, slots, options, compile)
+        for old, state in zip(batch.states, states, strict=True):  # only now, as it may be rounded
+            old.pop("residual", None)
+            old.update(state)
         self.calls, self.eager = Calls(self.plan), Eager(self.plan)
         self.counts: list[int] = [*map(_STEP, batch.states)]
         self._key = batch.groups, [*map(_PLANNED, batch.options)], specs
 
         # Spares fill the residuals' column where only some parameters have one.
         self._spares = [torch.empty(0) for _ in slots if self.plan.slots == len(SLOTS)]
-        self._pack = struct.Struct(f"{n}q").pack
+        self._pack = struct.Struct(f"{len(slots)}q").pack
         self._guards: dict[str, Any] = {}
         self._addresses: dict[str, list[int]] = {}
         for name, column in self.gather(batch, local).items():
@@ -96,7 +102,7 @@ class Binding:
             ) or TensorGuards(*column, dynamic_dims_sizes=None, dynamic_dims_strides=None)
             self._addresses[name] = [*map(_ADDRESS, column)]
             self.calls.columns[name][:] = self._pack(*self._addresses[name])
-        self._of_gradients = _assumed(self._addresses["grad"], bytes(self.calls.columns["grad"]))
+        self._of_gradients = _assumed(grads, bytes(self.calls.columns["grad"]))
 
     def _buffers(self, batch: Batch, local: Local, usual: bool = False) -> Columns:
         """Return the local tensors of each buffer, or of those that a `usual` step needs."""
@@ -130,8 +136,8 @@ class Binding:
         grads, params, _ = local
         if not (self._unmoved("param", params) and self._guards["grad"].check(*grads)):
             return False
-        packed = self._pack(*(addresses := [*map(_ADDRESS, grads)]))
-        if _assumed(addresses, packed) != self._of_gradients:
+        packed = self._pack(*map(_ADDRESS, grads))
+        if _assumed(grads, packed) != self._of_gradients:
             return False
         self.calls.columns["grad"][:] = packed
         try:

@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Sequence
-from itertools import groupby, starmap
+from itertools import compress, groupby, starmap
 from typing import Any
 
 import torch
@@ -20,20 +20,20 @@ _USUAL = _conditions(lower.USUAL)
 
 
 def of(
-    counts: list[int], groups: list[int], options: Sequence[Options]
+    counts: list[int], groups: list[int], options: Sequence[Options], live: list[bool]
 ) -> tuple[list[int], Any, bool]:
     """Return each leaf's cohort, and each cohort's coefficients for the step after `counts`.
 
-    The last result says whether every cohort is known to take a usual step.
+    The last result says whether every `live` leaf is known to take a usual step.
     """
     for one in options:
         if one.device is not None:
             return *on_device(counts, groups, options, one.device), False
-    return on_host(counts, groups, options)
+    return on_host(counts, groups, options, live)
 
 
 def on_host(
-    counts: list[int], groups: list[int], options: Sequence[Options]
+    counts: list[int], groups: list[int], options: Sequence[Options], live: list[bool]
 ) -> tuple[list[int], list[Any], bool]:
     one_count, one_group = counts.count(counts[0]) == len(counts), groups[0] == groups[-1]
     if one_count and one_group:
@@ -50,7 +50,8 @@ def on_host(
     # Leaves that have fallen behind take steps that others took lately.
     coefficients = leaf.coefficients if one_count else _recent_coefficients
     table = [*starmap(coefficients, rows)]
-    return [*map(index.__getitem__, keys)], table, {*map(_conditions, table)} == {_USUAL}
+    cohorts, usual = [*map(index.__getitem__, keys)], [_conditions(x) == _USUAL for x in table]
+    return cohorts, table, all(usual) or all(map(usual.__getitem__, compress(cohorts, live)))
 
 
 @torch.no_grad()

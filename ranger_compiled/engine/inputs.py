@@ -1,5 +1,6 @@
 """Check a parameter's tensors before their addresses are trusted, and fit its state to it."""
 
+from numbers import Real
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ def labels(groups: list[dict[str, Any]], params: list[Tensor]) -> list[str]:
     """Name parameters: by the names that they were given, or else by their places."""
     names = {
         id(param): group["param_names"][place]
-        if "param_names" in group
+        if place < len(group.get("param_names", ()))
         else f"parameter {place} of group {index}"
         for index, group in enumerate(groups)
         for place, param in enumerate(group["params"])
@@ -43,7 +44,6 @@ def _is_expanded(x: Tensor) -> bool:
 def check_tensors(tensors: dict[str, Tensor], label: str) -> None:
     """Raise unless the local tensors of one parameter can be read, and all but `grad` written."""
     param = tensors["param"]
-    owners: dict[int, str] = {}
     for name, x in tensors.items():
         if x.layout != torch.strided:
             raise RuntimeError(
@@ -62,9 +62,22 @@ def check_tensors(tensors: dict[str, Tensor], label: str) -> None:
         end = x.storage_offset() * x.element_size() + layout.extent(x)
         if x.numel() and x.untyped_storage().nbytes() < end:
             raise RuntimeError(f"the memory of the {name} of {label} has been freed")
-        start = name != "grad" and x.numel() and x.data_ptr()
-        if start and (other := owners.setdefault(start, name)) != name:
-            raise RuntimeError(f"the {name} of {label} shares memory with its {other}. Clone it.")
+    if param.is_inference() and not torch.is_inference_mode_enabled():
+        raise RuntimeError(f"{label} was made in inference mode, so it is read-only. Clone it.")
+
+
+def check_apart(leaves: list[dict[str, Tensor]], labels: list[str]) -> None:
+    """Raise if a buffer starts where another does, or a parameter. Parameters may be tied."""
+    owners: dict[int, tuple[str, str]] = {}
+    for tensors, label in zip(leaves, labels, strict=True):
+        for name, x in tensors.items():
+            if name != "grad" and x.numel() and (start := x.data_ptr()):
+                if (other := owners.get(start)) and {name, other[0]} != {"param"}:
+                    raise RuntimeError(
+                        f"the {name} of {label} shares memory with the {' of '.join(other)}. "
+                        "Clone it."
+                    )
+                owners[start] = name, label
 
 
 @torch.inference_mode(False)  # the state has to outlive the mode in which it was made
@@ -97,6 +110,6 @@ def fitted(state: dict[str, Any], param: Tensor, options: Options, label: str) -
 def count(step: Any, label: str) -> int:
     """Return a step count as an int."""
     number = step.item() if isinstance(step, Tensor) and step.numel() == 1 else step
-    if not isinstance(number, int | float) or number < 0 or number % 1 != 0:
+    if not isinstance(number, Real) or number < 0 or number % 1 != 0:
         raise ValueError(f"the step of {label} must be a whole number, 0 or more, but is {step!r}")
-    return int(number)
+    return int(float(number))

@@ -34,7 +34,7 @@ class Engine:
         if binding is None or not binding.expects(batch, local):
             binding = self._plan(batch, local)
         counts = binding.counts
-        cohort, rows, usual = cohorts.of(counts, batch.groups, batch.options)
+        cohort, rows, usual = cohorts.of(counts, batch.groups, batch.options, live)
         if not binding.follow(batch, local, usual):
             binding = self._plan(batch, local)
         self.binding = binding

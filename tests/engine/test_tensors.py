@@ -1,5 +1,6 @@
 """The engine steps the tensors that are there now, or refuses before it writes."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -100,11 +101,55 @@ def test_bad_slow_weights_are_refused_before_the_step_that_would_use_them(make):
     assert_same(optimizer, before)
 
 
-def test_freed_memory_is_refused(make):
+@pytest.mark.parametrize("offset", [0, 64])
+def test_a_gradient_whose_memory_was_freed_is_refused(make, offset):
     optimizer = train(make([(3, 4)]), 2)
-    params_of(optimizer)[0].grad.untyped_storage().resize_(0)
+    (param,) = params_of(optimizer)
+    param.grad = param.new_ones(offset + 12)[offset:].view(3, 4)
+    optimizer.step()
+    param.grad.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="freed"):
         optimizer.step()
+
+
+def test_state_that_two_parameters_share_is_refused(make):
+    optimizer = train(make([(3, 4), (3, 4)]), 7)
+    first, second = params_of(optimizer)
+    optimizer.state[second] = {**optimizer.state[first]}
+    before = snapshot(optimizer)
+    with pytest.raises(RuntimeError, match=r"parameter 1 .* shares memory with .* parameter 0"):
+        optimizer.step()
+    assert_same(optimizer, before)
+
+
+def test_a_refused_step_does_not_round_the_state(make):
+    optimizer = train(make(), 7)
+    before = snapshot(optimizer)
+    optimizer.param_groups[0]["state_dtype"] = torch.bfloat16
+    param = params_of(optimizer)[2]
+    param.grad = param.grad.to_sparse()
+    with pytest.raises(RuntimeError, match="sparse"):
+        optimizer.step()
+    assert_same(optimizer, before)
+
+
+def test_weights_made_in_inference_mode_step_only_in_it(device, compile):
+    with torch.inference_mode():
+        params = [torch.ones(4, 4, device=device), torch.ones(4, 8, device=device)[:, ::2]]
+        optimizer = train(Ranger(params, compile=compile), 7)
+    before = snapshot(optimizer)
+    with pytest.raises(RuntimeError, match="parameter 0 of group 0 was made in inference mode"):
+        optimizer.step()
+    assert_same(optimizer, before)
+
+
+@pytest.mark.parametrize("frozen_at", [3, 11])
+def test_a_frozen_parameter_does_not_keep_the_rest_from_usual_steps(frozen_at):
+    def is_usual(count, live):
+        return cohorts.of([frozen_at, count], [0, 0], [options.Options()], live)[2]
+
+    assert [is_usual(count, [False, True]) for count in (15, 16, 17)] == [True, True, False]
+    assert not is_usual(15, [True, True])
 
 
 @pytest.mark.parametrize(("offset", "left"), [(64, 0), (0, 16)])
@@ -136,17 +181,19 @@ def test_state_that_makes_no_sense_is_refused(make, change, message):
     assert_same(optimizer, before)
 
 
-@pytest.mark.parametrize("count", [7.0, torch.tensor(7.0)], ids=["float", "tensor"])
+@pytest.mark.parametrize("kind", [float, torch.tensor, np.int64])
+@pytest.mark.parametrize("count", [7, 10])
 @pytest.mark.parametrize("place", [0, 1])
-def test_a_count_of_another_type_becomes_an_int(make, place, count):
-    def two_cohorts():
+def test_a_count_of_another_type_becomes_an_int(make, place, count, kind):
+    def run(kind):
         optimizer = make()
         optimizer.add_param_group({"params": params_of(make([(3,)])), "lr": 0.5})
-        return optimizer
+        train(optimizer, 7).state[params_of(optimizer)[place]]["step"] = kind(count)
+        return train(optimizer, 6, start=7)
 
-    optimizer = train(two_cohorts(), 7)
-    optimizer.state[params_of(optimizer)[place]]["step"] = count
-    assert_same(train(optimizer, 6, start=7), train(two_cohorts(), 13))
+    optimizer = run(kind)
+    assert_same(optimizer, run(int))
+    assert optimizer.state[params_of(optimizer)[place]]["step"] == count + 6
     assert {type(state["step"]) for state in optimizer.state.values()} == {int}
 
 
@@ -279,3 +326,10 @@ def test_the_schedule_can_run_where_a_tensor_lr_is(compile, monkeypatch):
     monkeypatch.setattr(options, "_is_readable", lambda _: False)
     monkeypatch.setattr(cohorts, "on_host", None)
     assert_same(run(torch.tensor(0.5)), wanted, tolerance=1e-6)
+
+
+def test_options_leave_the_device_with_their_last_tensor(monkeypatch):
+    monkeypatch.setattr(options, "_is_readable", lambda _: False)
+    last = options.read({**options.DEFAULTS, "lr": torch.tensor(0.5)})
+    assert last.device is not None
+    assert options.read({**options.DEFAULTS, "lr": 0.5}, last) == options.Options(lr=0.5)

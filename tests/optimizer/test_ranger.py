@@ -177,3 +177,42 @@ def test_slow_weights_survive_a_cast_of_the_model_and_reach_into_autocast(device
             model.half().float()
         assert torch.equal(model(x), fast)
     assert_same(optimizer, before)
+
+
+def _forget_a_parameter(optimizer):
+    del optimizer.state[params_of(optimizer)[0]]
+
+
+def _mend_a_bad_option(optimizer):
+    optimizer.param_groups[0].update(lr=0.3, k=0)
+    with pytest.raises(ValueError, match="k must"):
+        optimizer.step()
+    optimizer.param_groups[0]["k"] = 3
+
+
+EDITS = {
+    "betas in place": lambda x: x.param_groups[0]["betas"].__setitem__(0, 0.5),
+    "groups reversed": lambda x: x.param_groups.reverse(),
+    "group removed": lambda x: x.param_groups.pop(0),
+    "named group grown": lambda x: x.param_groups[0]["params"].extend(parameters([(2, 3)])),
+    "state deleted": _forget_a_parameter,
+    "bad option mended": _mend_a_bad_option,
+}
+
+
+@pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
+def test_an_edit_between_steps_leaves_nothing_stale(compile, edit):
+    named = [(f"weight{i}", x) for i, x in enumerate(parameters())]
+    groups = [{"params": named[:2], "lr": 0.1}, {"params": named[2:], "k": 4}]
+    optimizer = Ranger(groups, compile=compile)
+    optimizer.param_groups[0]["betas"] = [0.9, 0.99]
+    edit(train(optimizer, 7))
+    fresh = copy.deepcopy(optimizer)  # a copy has no plan, and has read no options
+    assert_same(train(optimizer, 7, start=7), train(fresh, 7, start=7))
+
+
+def test_state_may_be_cleared_after_an_early_checkpoint(compile):
+    optimizer = Ranger(parameters(), compile=compile)
+    optimizer.state_dict()
+    optimizer.state[params_of(optimizer)[0]].clear()
+    assert_same(train(optimizer, 7), train(Ranger(parameters(), compile=compile), 7))
