@@ -27,7 +27,7 @@ _USUAL_BUFFERS = {name: get for name, get in _BUFFERS.items() if name not in low
 _ADDRESS = Tensor.data_ptr
 _STEP = operator.itemgetter("step")
 _PLANNED = operator.attrgetter("use_gc", "gc_conv_only", "state_dtype")
-_PLAIN = frozenset({Tensor, torch.nn.Parameter})
+PLAIN = frozenset({Tensor, torch.nn.Parameter})
 _MISALIGNMENT = bytes(byte % ALIGNMENT for byte in range(256))
 
 
@@ -48,7 +48,7 @@ class Batch:
 
     def local(self, live: list[bool]) -> Local:
         params, grads, specs = self.params, self.grads, None
-        if not _PLAIN.issuperset(map(type, params)):
+        if not PLAIN.issuperset(map(type, params)):
             specs = [getattr(param, "_spec", None) for param in params]
             grads = list(map(sharding.settled, grads, params))
             params = list(map(sharding.local, params))

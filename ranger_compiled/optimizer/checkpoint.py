@@ -10,7 +10,7 @@ from torch import Tensor
 from ranger_compiled import options
 from ranger_compiled.engine import inputs
 from ranger_compiled.functional import leaf
-from ranger_compiled.optimizer import peers
+from ranger_compiled.optimizer import allocate, peers
 
 FORMAT_VERSION = 1
 Group = dict[str, Any]
@@ -74,7 +74,7 @@ def read(
     if any("format_version" not in group for group in checkpoint["param_groups"]):
         checkpoint, notice = peers.convert(checkpoint, groups)
 
-    new_groups, states = [], {}
+    new_groups, keyed = [], {}
     for saved, group in zip(checkpoint["param_groups"], groups, strict=True):
         if (version := saved.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
             raise ValueError(
@@ -90,21 +90,26 @@ def read(
             notice += "may have been rounded: load again, with the same state_dtype."
         new_groups.append({**saved, **settings.group(), "format_version": FORMAT_VERSION})
         for key, param in zip(saved["params"], group["params"], strict=True):
-            if state := checkpoint["state"].get(key):
-                label = f"parameter {key} of the checkpoint"
-                state = inputs.fitted(state, param, settings, label)
-                if step := inputs.count(state["step"], label):
-                    states[param] = {name: _copy(x, param) for name, x in state.items()} | {
-                        "step": step
-                    }
+            if checkpoint["state"].get(key):
+                keyed[param] = key, settings
+
+    states = allocate.states({x: y.state_dtype for x, (_, y) in keyed.items()}, torch.empty_like)
+    for param, (key, settings) in keyed.items():
+        label = f"parameter {key} of the checkpoint"
+        state = inputs.fitted(checkpoint["state"][key], param, settings, label)
+        states[param] = {
+            name: _copy(x, states[param].get(name), param) for name, x in state.items()
+        } | {"step": inputs.count(state["step"], label)}
     if notice:
         warnings.warn(notice, stacklevel=2)
-    return new_groups, states
+    return new_groups, {param: state for param, state in states.items() if state["step"]}
 
 
 @torch.inference_mode(False)
-def _copy(value: Any, param: Tensor) -> Any:
-    """Copy a buffer into the parameter's own layout."""
+def _copy(value: Any, buffer: Any, param: Tensor) -> Any:
+    """Copy into `buffer`, or for an entry of the user's own, into the parameter's layout."""
     if not isinstance(value, Tensor) or value.shape != param.shape:
         return value
-    return torch.empty_like(param, dtype=value.dtype).copy_(value.detach())
+    if not isinstance(buffer, Tensor):
+        buffer = torch.empty_like(param, dtype=value.dtype)
+    return buffer.copy_(value.detach())

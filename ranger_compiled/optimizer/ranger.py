@@ -17,7 +17,7 @@ from ranger_compiled.engine import capture, inputs, sharding
 from ranger_compiled.engine.binding import Batch
 from ranger_compiled.engine.runner import Engine
 from ranger_compiled.functional import leaf
-from ranger_compiled.optimizer import checkpoint, peers, slow, traced
+from ranger_compiled.optimizer import allocate, checkpoint, peers, slow, traced
 
 if TYPE_CHECKING:
     from ranger_compiled.explain.report import Report
@@ -30,11 +30,6 @@ class _States(defaultdict[Tensor, Any]):
     def __bool__(self) -> bool:
         """`torch.distributed.checkpoint` fills a falsy state by a dummy step, which would count."""
         return True
-
-
-@torch.inference_mode(False)  # the state has to outlive the mode in which it was made
-def _new_state(param: Tensor, state_dtype: torch.dtype | None) -> leaf.State:
-    return {"step": 0, **leaf.buffers(param, state_dtype)}
 
 
 class Ranger(torch.optim.Optimizer):
@@ -185,9 +180,9 @@ class Ranger(torch.optim.Optimizer):
         states: list[Any] = [*self.state.values()] if in_order else [*map(self.state.get, keys)]
         new = {}
         if not all(states):
-            for i, state in enumerate(states):
-                if not state and grads[i] is not None:
-                    states[i] = new[keys[i]] = _new_state(keys[i], settings[owners[i]].state_dtype)
+            if lacking := [i for i, x in enumerate(states) if not x and grads[i] is not None]:
+                new = allocate.states({keys[i]: settings[owners[i]].state_dtype for i in lacking})
+                states = [*map(new.get, keys, states)]
             columns: list[list[Any]] = [keys, params, grads, owners, states]
             keys, params, grads, owners, states = ([*compress(x, columns[-1])] for x in columns)
         self._engine.step(
@@ -215,8 +210,8 @@ class Ranger(torch.optim.Optimizer):
         self._drop_placeholders()
         if not any(self.state.values()):  # a distributed checkpoint is loaded into these buffers
             for group in self.param_groups:
-                for param in filter(checkpoint.is_trainable, group["params"]):
-                    self._placeholders[param] = _new_state(param, group["state_dtype"])
+                params = filter(checkpoint.is_trainable, group["params"])
+                self._placeholders |= allocate.states(dict.fromkeys(params, group["state_dtype"]))
             self.state.update(self._placeholders)
         with self.register_state_dict_post_hook(
             lambda _, packed: checkpoint.write(packed, self.param_groups), prepend=True
