@@ -46,7 +46,7 @@ def _compare(shapes, dimension, mesh):
     del whole
     local = Run(ours, [x.to_local().shape for x in sharded.params], "cpu")
     # A fixed count of rounds, so that both ranks make the same collective calls.
-    seconds = torch.tensor([[run.cycle() for run in (sharded, local)] for _ in range(9)])
+    seconds = torch.tensor([[run.cycle() for run in (sharded, local)] for _ in range(25)])
     return (1000 * seconds.median(0).values).tolist()
 
 

@@ -1,13 +1,25 @@
 """The time of `optimizer.step()`. Each section yields the rows of one table."""
 
-import functools
 import math
+from functools import partial
 from statistics import geometric_mean, median
 
 import pytorch_optimizer
 import torch
 
-from bench.timing import CYCLE, PEERS, RIVALS, Run, adamw, checked, interleave, ours, spread, timer
+from bench.timing import (
+    CYCLE,
+    PEERS,
+    RIVALS,
+    Run,
+    adamw,
+    checked,
+    in_turn,
+    interleave,
+    ours,
+    spread,
+    timer,
+)
 from bench.workloads import OTHERS, SHAPES, TARGETED, tiny
 
 # class of workload: (least speed-up over the peer, most time against AdamW)
@@ -34,10 +46,10 @@ def bandwidth_probe(device):
     return timer(lambda: stream(source), device, 4), source.nbytes * passes
 
 
-def _against_rivals(shapes, probe):
+def _against_rivals(shapes, probe, turn):
     """Return the milliseconds of ours, AdamW, the fastest peer and any `probe`."""
-    runs = {"ours": checked(ours, shapes, "cpu")}
-    runs |= {key: Run(make, shapes, "cpu") for key, make in RIVALS.items()}
+    rivals = {key: partial(Run, make, shapes, "cpu") for key, make in RIVALS.items()}
+    runs = in_turn({"ours": partial(checked, ours, shapes, "cpu"), **rivals}, turn)
     ms = interleave({key: run.cycle for key, run in runs.items()} | probe, seconds=2)
     calls = len(runs["ours"].optimizer._engine.binding.plan.calls)
     return ms | {"peer": min(ms[key] for key in PEERS), "calls": calls}
@@ -47,10 +59,10 @@ def cpu_step(device, passes=5):
     """Ours against the fastest peer and fused AdamW: medians of passes minutes apart"""
     probe, probe_bytes = bandwidth_probe(device)
     workloads, results = TARGETED | OTHERS, {}
-    for _ in range(passes):
+    for turn in range(passes):
         for name, (shapes, kind) in workloads.items():
             probes = {"probe": probe} if kind == "large" else {}
-            results.setdefault(name, []).append(_against_rivals(shapes, probes))
+            results.setdefault(name, []).append(_against_rivals(shapes, probes, turn))
 
     def ratios(name, top, bottom):
         return [ms[top] / ms[bottom] for ms in results[name]]
@@ -142,15 +154,23 @@ def _in_groups(params, **options):
     return ours([{"params": params[i::50], "lr": 1e-3 * 0.98**i} for i in range(50)], **options)
 
 
+def _passes(builders, seconds):
+    """Return the milliseconds of each run in several passes. Each is built first in one of them."""
+    return [
+        interleave({key: run.cycle for key, run in in_turn(builders, turn).items()}, seconds)
+        for turn in range(len(builders))
+    ]
+
+
 def variants(device):
     """Time against the plain case (bf16: per byte moved)"""
     half = {"dtype": torch.bfloat16}
     cases = {
         "plain": (ours, {}),
         "bf16": (ours, half),
-        "bf16 state": (functools.partial(ours, state_dtype=torch.bfloat16), half),
+        "bf16 state": (partial(ours, state_dtype=torch.bfloat16), half),
         "channels_last": (ours, {"channels_last": True}),
-        "weight decay": (functools.partial(ours, weight_decay=0.01), {}),
+        "weight decay": (partial(ours, weight_decay=0.01), {}),
         "50 groups": (_in_groups, {}),
         "OneCycleLR": (
             ours,
@@ -159,26 +179,28 @@ def variants(device):
         "a third None": (ours, {"missing": True}),
     }
     for name in ("ResNet-50", "MobileNetV2", "500 tiny"):
-        runs = {
-            key: checked(make, SHAPES[name], device, **how) for key, (make, how) in cases.items()
+        builders = {
+            key: partial(checked, make, SHAPES[name], device, **how)
+            for key, (make, how) in cases.items()
         }
-        ms = interleave({key: run.cycle for key, run in runs.items()}, 4 if device == "cpu" else 1)
-        row = {key: value / ms["plain"] for key, value in ms.items() if key != "plain"}
+        passes = _passes(builders, 2 if device == "cpu" else 0.2)
+        row = {key: median(ms[key] / ms["plain"] for ms in passes) for key in cases}
         row["bf16"] *= bytes_per_element() / bytes_per_element(torch.bfloat16)
-        row["bf16 state / bf16"] = row.pop("bf16 state") * ms["plain"] / ms["bf16"]
+        row["bf16 state / bf16"] = median(ms["bf16 state"] / ms["bf16"] for ms in passes)
+        del row["plain"], row["bf16 state"]
         yield {"workload": name, **row}
 
 
 def eager(device):
     """compile=False, against the fastest peer"""
     for name in ("ResNet-50", "MobileNetV2", "LoRA r=8", "500 tiny", "MLP"):
-        runs = {key: Run(make, SHAPES[name], device) for key, make in PEERS.items()}
-        runs["ours"] = checked(functools.partial(ours, compile=False), SHAPES[name], device)
-        ms = interleave({key: run.cycle for key, run in runs.items()})
+        builders = {key: partial(Run, make, SHAPES[name], device) for key, make in PEERS.items()}
+        builders["ours"] = partial(checked, partial(ours, compile=False), SHAPES[name], device)
+        passes = _passes(builders, 2)
         yield {
             "workload": name,
-            "ms": ms["ours"],
-            "time / peer": ms["ours"] / min(ms[x] for x in PEERS),
+            "ms": median(ms["ours"] for ms in passes),
+            "time / peer": median(ms["ours"] / min(ms[x] for x in PEERS) for ms in passes),
         }
 
 
@@ -191,7 +213,11 @@ def growth(device):
         "10x the elements (25M to 250M)": ([(1000, 2500)] * 10, [(10000, 2500)] * 10),
     }
     for name, pair in pairs.items():
-        cycles = {("ours", i): checked(ours, shapes, device).cycle for i, shapes in enumerate(pair)}
-        cycles |= {("AdamW", i): Run(adamw, shapes, device).cycle for i, shapes in enumerate(pair)}
-        ms = interleave(cycles)
-        yield {"growth": name, **{key: ms[key, 1] / ms[key, 0] for key in ("ours", "AdamW")}}
+        builders = {
+            (key, i): partial(build, make, shapes, device)
+            for key, build, make in (("ours", checked, ours), ("AdamW", Run, adamw))
+            for i, shapes in enumerate(pair)
+        }
+        passes = _passes(builders, 2)
+        ratios = {x: median(ms[x, 1] / ms[x, 0] for ms in passes) for x in ("ours", "AdamW")}
+        yield {"growth": name, **ratios}

@@ -144,6 +144,13 @@ def spread(ratios):
     return f"{min(ratios):.1f}-{max(ratios):.1f}"
 
 
+def in_turn(builders, turn):
+    """Build each run, beginning `turn` places along. The first gets the heap's leftover gaps."""
+    keys = [*builders]
+    first = turn % len(keys)
+    return {key: builders[key]() for key in keys[first:] + keys[:first]}
+
+
 def interleave(cycles, seconds=4.0, rounds=5):
     """Call each of `cycles` in turn for about `seconds`. Return the median milliseconds of each."""
     for cycle in cycles.values():
