@@ -112,4 +112,4 @@ def count(step: Any, label: str) -> int:
     number = step.item() if isinstance(step, Tensor) and step.numel() == 1 else step
     if not isinstance(number, Real) or number < 0 or number % 1 != 0:
         raise ValueError(f"the step of {label} must be a whole number, 0 or more, but is {step!r}")
-    return int(float(number))
+    return int(number)  # type: ignore[call-overload]

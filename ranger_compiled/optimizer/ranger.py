@@ -120,13 +120,15 @@ class Ranger(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        groups = vars(self)["param_groups"]  # Dynamo freezes the attribute's floats on sight
-        if torch.compiler.is_compiling() and not any(
-            sharding.is_sharded(p) for x in groups for p in x["params"]
-        ):
-            traced.step(groups, self._handle)
-        else:
+        if not torch.compiler.is_compiling():
+            self._update(self.param_groups)
+            return loss
+        # Dynamo fixes the value of every float in the groups if it sees them as an attribute.
+        groups = vars(self).get("param_groups") or self.param_groups
+        if any(sharding.is_sharded(p) for x in groups for p in x["params"]):
             self._update(groups)
+        else:
+            traced.step(groups, self._handle)
         return loss
 
     _step_with_hooks = torch.optim.Optimizer.profile_hook_step(_step)

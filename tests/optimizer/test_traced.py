@@ -50,6 +50,36 @@ def test_floats_that_first_change_at_different_steps_compile_once(counter):
     assert torch._dynamo.config.assume_static_by_default
 
 
+@pytest.mark.parametrize("first", [False, True], ids=["after", "before"])
+def test_a_float_that_decays_inside_the_graph_keeps_decaying(first):
+    def run(wrap):
+        optimizer = Ranger(parameters([(8,)]), lr=0.1, degenerated_to_sgd=True, compile=True)
+
+        @wrap
+        def step():
+            if first:
+                optimizer.param_groups[0]["lr"] *= 0.5
+            optimizer.step()
+            if not first:
+                optimizer.param_groups[0]["lr"] *= 0.5
+
+        return train(optimizer, 5, step=step)
+
+    torch.compiler.reset()
+    ours = run(torch.compile(fullgraph=True))
+    assert ours.param_groups[0]["lr"] == 0.1 / 32
+    assert_same(ours, run(lambda f: f))
+
+
+def test_a_subclass_may_keep_its_groups_behind_a_property(counter):
+    class Wrapped(Ranger):
+        param_groups = property(lambda x: x._groups, lambda x, new: setattr(x, "_groups", new))
+
+    optimizer = train(Wrapped(parameters(), compile=True), 3)
+    train(optimizer, 4, start=3, step=torch.compile(optimizer.step, backend=counter))
+    assert_same(optimizer, train(Ranger(parameters(), compile=True), 7))
+
+
 def test_a_third_beta_is_refused(counter):
     optimizer = train(Ranger(parameters(), compile=True), 1)
     optimizer.param_groups[0]["betas"] = 0.9, 0.99, 0.5
