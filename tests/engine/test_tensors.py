@@ -181,7 +181,7 @@ def test_state_that_makes_no_sense_is_refused(make, change, message):
     assert_same(optimizer, before)
 
 
-@pytest.mark.parametrize("kind", [float, torch.tensor, np.int64])
+@pytest.mark.parametrize("kind", [float, torch.tensor, np.int64, lambda x: torch.tensor(float(x))])
 @pytest.mark.parametrize("count", [7, 10])
 @pytest.mark.parametrize("place", [0, 1])
 def test_a_count_of_another_type_becomes_an_int(make, place, count, kind):
