@@ -26,6 +26,16 @@ def coefficients(t: int, options: Options) -> tuple[float, ...]:
     return (*lower.schedule(t, *for_schedule(options)), key)
 
 
+@torch.compiler.allow_in_graph
+def float_as_tensor(x: float, device: torch.device | str) -> Tensor:
+    """Pass a float on without fixing its value, in a node that AOTAutograd will not cache.
+
+    If the caller also computes with the float, a hit in that cache loses its guard and freezes it.
+    """
+    # Dynamo keeps a float symbolic in a product, but recompiles for each value in `full`.
+    return torch.ones((), dtype=torch.float64, device=device) * x
+
+
 def tensor_coefficients(t: Tensor, options: Options) -> Tensor:
     """Return a float64 row of `coefficients` for each of the counts `t`, without reading them."""
 
@@ -36,8 +46,7 @@ def tensor_coefficients(t: Tensor, options: Options) -> Tensor:
             return torch.full(
                 (), x, dtype=torch.bool if type(x) is bool else t.dtype, device=t.device
             )
-        # Dynamo keeps a float symbolic in a product, but recompiles for each value in `full`.
-        return torch.ones((), dtype=torch.float64, device=t.device) * x
+        return float_as_tensor(x, t.device)
 
     columns = lower.tensor_schedule(t, *[as_tensor(getattr(options, x)) for x in lower.OPTIONS])
     key = precision.noise_key(t, as_tensor(options.seed)) if options.state_dtype else t * 0

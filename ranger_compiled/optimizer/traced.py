@@ -13,6 +13,7 @@ from torch import Tensor
 from torch._dynamo.comptime import ComptimeContext, comptime
 
 from ranger_compiled import options
+from ranger_compiled.functional import leaf
 
 if TYPE_CHECKING:
     from ranger_compiled.optimizer.ranger import Ranger
@@ -63,15 +64,6 @@ def _expect_a_scheduler(frame: ComptimeContext) -> None:
             frame.get_local(name).is_dynamic()  # Dynamo decides when it first looks
 
 
-@torch.compiler.allow_in_graph
-def _as_tensor(x: float) -> Tensor:
-    """Pass a float without fixing its value, in a node that AOTAutograd will not cache.
-
-    If the caller also computes with the float, a hit in that cache loses its guard and freezes it.
-    """
-    return torch.ones((), dtype=torch.float64, device="cpu") * x
-
-
 def step(groups: list[dict[str, Any]], handle: int) -> None:
     """Record a step in the graph that is being traced."""
     params = [param for group in groups for param in group["params"]]
@@ -85,7 +77,7 @@ def step(groups: list[dict[str, Any]], handle: int) -> None:
         named = {**group, "lr": lr, "beta1": beta1, "beta2": beta2}
         for name in options.REAL:
             x = named[name]
-            reals.append(x if isinstance(x, Tensor) else _as_tensor(x))
+            reals.append(x if isinstance(x, Tensor) else leaf.float_as_tensor(x, "cpu"))
     with torch.no_grad():
         torch.ops.ranger_compiled.step(
             params, [param.grad for param in params], reals, rest, handle, positions

@@ -107,3 +107,22 @@ def test_bad_input_is_named():
         functional.step(params, params, state, state_dtype=torch.bfloat16)
     with pytest.raises(TypeError, match="int64"):
         functional.init(torch.arange(3))
+
+
+def test_a_float_that_decays_inside_a_compiled_step_keeps_decaying():
+    def run(wrap):
+        group, params = {"lr": 0.1}, [torch.ones(8)]
+        state = functional.init(params)
+
+        @wrap
+        def step(params, state):
+            lr = group["lr"]
+            group["lr"] *= 0.5
+            return functional.step(params, [torch.ones(8)], state, lr=lr, degenerated_to_sgd=True)
+
+        for _ in range(5):
+            params, state = step(params, state)
+        return params, group["lr"]
+
+    torch.compiler.reset()
+    torch.testing.assert_close(run(torch.compile(fullgraph=True)), run(lambda f: f))
