@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterable, Mapping
 from itertools import compress
 from typing import Any, NamedTuple
 
-import sympy
 import torch
 from torch import Tensor
 
-from ranger_compiled.ir import lower, spec
+from ranger_compiled.ir import lower
 
 
 class Options(NamedTuple):
@@ -63,7 +62,6 @@ _RULES: dict[str, tuple[Callable[[Any], Any], Callable[[Any], bool], str]] = {
     "n_sma_threshold": (float, lambda x: 4 <= x < math.inf, "4 or more, where r_t is real"),
 }
 
-_rho_inf = sympy.lambdify(spec.beta2, spec.SCHEDULE[spec.rho_inf], "math")
 _get = operator.itemgetter(*_NAMES)
 for_schedule = operator.attrgetter(*lower.OPTIONS)  # the lowered schedule's arguments
 
@@ -103,7 +101,7 @@ def _replaced(options: Options, changes: Iterable[tuple[int, Any]]) -> Options:
             fields[-1] = value.device
     options = Options(*fields)
     if not options.degenerated_to_sgd and not isinstance(options.beta2, Tensor):
-        rho_inf = _rho_inf(options.beta2)
+        rho_inf = lower.rho_inf(options.beta2)
         if rho_inf <= options.n_sma_threshold:
             raise ValueError(
                 f"betas[1]={options.beta2} gives rho_inf={rho_inf:.4g}, which never passes "

@@ -5,7 +5,7 @@ import struct
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import compress, repeat, starmap
+from itertools import compress, repeat
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from torch._C._dynamo.guards import TensorGuards
 from ranger_compiled.engine import inputs, sharding
 from ranger_compiled.engine.calls import Calls
 from ranger_compiled.engine.eager import Eager
-from ranger_compiled.engine.kernel import ALIGNMENT, SLOTS
+from ranger_compiled.engine.kernel import ALIGNMENT
 from ranger_compiled.engine.packs import Columns
 from ranger_compiled.engine.plan import Plan
 from ranger_compiled.functional.leaf import State
@@ -23,7 +23,7 @@ from ranger_compiled.ir import lower
 from ranger_compiled.options import Options
 
 _BUFFERS = {name: operator.itemgetter(name) for name in lower.STORED[1:]}
-_USUAL_BUFFERS = {name: get for name, get in _BUFFERS.items() if name not in lower.NEEDED_WHEN}
+_MOMENTS = {name: get for name, get in _BUFFERS.items() if name != "slow_buffer"}
 _ADDRESS = Tensor.data_ptr
 _STEP = operator.itemgetter("step")
 _PLANNED = operator.attrgetter("use_gc", "gc_conv_only", "state_dtype")
@@ -32,7 +32,7 @@ _MISALIGNMENT = bytes(byte % ALIGNMENT for byte in range(256))
 
 
 # This process's gradients and parameters, and how those are sharded, if any is.
-Local = tuple[list[Tensor], list[Tensor], Any]
+Local = tuple[list[Any], list[Tensor], Any]
 
 
 @dataclass(slots=True)
@@ -46,14 +46,12 @@ class Batch:
     options: list[Options]
     labels: Callable[[], list[str]]  # their names, for errors
 
-    def local(self, live: list[bool]) -> Local:
+    def local(self) -> Local:
         params, grads, specs = self.params, self.grads, None
         if not PLAIN.issuperset(map(type, params)):
             specs = [getattr(param, "_spec", None) for param in params]
             grads = list(map(sharding.settled, grads, params))
             params = list(map(sharding.local, params))
-        if not all(live):  # with stand-ins, never read, missing gradients need no new plan
-            grads = [x if on else p.data for p, x, on in zip(params, grads, live, strict=True)]
         return grads, params, specs
 
 
@@ -66,57 +64,75 @@ def _assumed(grads: list[Tensor], packed: bytes) -> tuple[bytes, int]:
     return packed[::8].translate(_MISALIGNMENT), lacking
 
 
+def _guard(*tensors: Tensor) -> Any:
+    """Return a check of each tensor's type, dtype, device, shape, strides and lazy flags."""
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+
+
+def _are_alike(x: Tensor, y: Tensor) -> bool:
+    strided = x.layout == y.layout == torch.strided
+    return strided and (x.dtype, x.stride()) == (y.dtype, y.stride())
+
+
 class Binding:
     """Making one checks every tensor, fits the state to the parameters, and compiles."""
 
-    def __init__(self, batch: Batch, local: Local, compile: bool | None) -> None:
-        grads, params, specs = local
-        options = [batch.options[group] for group in batch.groups]
-        slots, states, labels = [], [], batch.labels()
-        for i, (whole, label) in enumerate(zip(batch.params, labels, strict=True)):
-            inputs.check_param(whole, options[i])
-            state = inputs.fitted(batch.states[i], whole, options[i], label)
-            states.append(state | {"step": inputs.count(state["step"], label)})
-            buffers = {name: sharding.local(state[name]) for name in SLOTS if name in state}
-            slots.append({"grad": grads[i], "param": params[i], **buffers})
-            inputs.check_tensors(slots[-1], label)
+    def __init__(self, batch: Batch, local: Local, live: list[bool], compile: bool | None) -> None:
+        options, labels = [batch.options[group] for group in batch.groups], batch.labels()
+        for param, settings in zip(batch.params, options, strict=True):
+            inputs.check_param(param, settings)
+        states = [*map(inputs.fitted, batch.states, batch.params, options, labels)]
+        # Spares fill the residuals' column. A guard refuses one tensor in two places.
+        some = any("residual" in state for state in states)
+        self._spares = [torch.empty(0) for _ in states if some]
+        moments = (sharding.local(state["exp_avg"]) for state in states)
+        self._moments_stand_in = all(map(_are_alike, moments, local[1]))
+        columns = self.gather(states, local, live)
+        slots = [
+            {name: x[i] for name, x in columns.items() if name != "residual" or name in state}
+            for i, state in enumerate(states)
+        ]
+        for tensors, label in zip(slots, labels, strict=True):
+            inputs.check_tensors(tensors, label)
         inputs.check_apart(slots, labels)
         self.plan = Plan(batch.params, slots, options, compile)
         for old, state in zip(batch.states, states, strict=True):  # only now, as it may be rounded
             old.pop("residual", None)
             old.update(state)
         self.calls, self.eager = Calls(self.plan), Eager(self.plan)
-        self.counts: list[int] = [*map(_STEP, batch.states)]
-        self._key = batch.groups, [*map(_PLANNED, batch.options)], specs
+        self.counts: list[int] = [*map(_STEP, states)]
+        self._key = batch.groups, [*map(_PLANNED, batch.options)], local[2]
 
-        # Spares fill the residuals' column where only some parameters have one.
-        self._spares = [torch.empty(0) for _ in slots if self.plan.slots == len(SLOTS)]
         self._pack = struct.Struct(f"{len(slots)}q").pack
         self._guards: dict[str, Any] = {}
-        self._addresses: dict[str, list[int]] = {}
-        for name, column in self.gather(batch, local).items():
-            # These cover each tensor's type, dtype, device, shape, strides and lazy flags. Columns
-            # that are alike share them, which saves cache misses.
-            self._guards[name] = next(
-                (x for x in self._guards.values() if x.check(*column)), None
-            ) or TensorGuards(*column, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-            self._addresses[name] = [*map(_ADDRESS, column)]
-            self.calls.columns[name][:] = self._pack(*self._addresses[name])
-        self._of_gradients = _assumed(grads, bytes(self.calls.columns["grad"]))
+        for name, column in columns.items():
+            # Columns that are alike share a guard, which saves cache misses.
+            alike = (x for x in self._guards.values() if x.check(*column))
+            self._guards[name] = next(alike, None) or _guard(*column)
+            self.calls.columns[name][:] = self._pack(*map(_ADDRESS, column))
+        self._slow_guards = [*map(_guard, columns["slow_buffer"])]
+        self._of_gradients = _assumed(columns.pop("grad"), bytes(self.calls.columns["grad"]))
+        self._addresses = {name: [*map(_ADDRESS, column)] for name, column in columns.items()}
 
-    def _buffers(self, batch: Batch, local: Local, usual: bool = False) -> Columns:
-        """Return the local tensors of each buffer, or of those that a `usual` step needs."""
-        wanted = _USUAL_BUFFERS if usual else _BUFFERS
-        columns = {name: [*map(get, batch.states)] for name, get in wanted.items()}
+    def gather(
+        self, states: list[State], local: Local, live: list[bool], slow: bool = True
+    ) -> dict[str, list[Tensor]]:
+        """Return the local tensors of each slot. The slow weights are left out unless `slow`."""
+        grads, params, specs = local
+        wanted = _BUFFERS if slow else _MOMENTS
+        buffers = {name: [*map(get, states)] for name, get in wanted.items()}
         if self._spares:
-            columns["residual"] = [*map(dict.get, batch.states, repeat("residual"), self._spares)]
-        if local[2] is None:
-            return columns
-        return {name: [*map(sharding.local, column)] for name, column in columns.items()}
-
-    def gather(self, batch: Batch, local: Local) -> Columns:
-        """Return the local tensors of each slot."""
-        return {"grad": local[0], "param": local[1], **self._buffers(batch, local)}
+            buffers["residual"] = [*map(dict.get, states, repeat("residual"), self._spares)]
+        if specs is not None:
+            buffers = {name: [*map(sharding.local, column)] for name, column in buffers.items()}
+        if not all(live):  # with stand-ins, never read, missing gradients need no new plan
+            if self._moments_stand_in:  # they cost nothing to make, and are in the cache anyway
+                grads = [
+                    y if x is None else x for x, y in zip(grads, buffers["exp_avg"], strict=True)
+                ]
+            else:
+                grads = [y.data if x is None else x for x, y in zip(grads, params, strict=True)]
+        return {"grad": grads, "param": params, **buffers}
 
     def expects(self, batch: Batch, local: Local) -> bool:
         """Say whether the groups, their options and the counts are as this binding has them."""
@@ -127,21 +143,31 @@ class Binding:
         except (KeyError, RuntimeError, ValueError):  # a count is missing, or is not one number
             return False
 
-    def _unmoved(self, name: str, column: list[Tensor]) -> bool:
-        fits = self._guards[name].check(*column)
-        return fits and [*map(_ADDRESS, column)] == self._addresses[name]
+    def follow(
+        self, batch: Batch, local: Local, live: list[bool], due: list[int] | None
+    ) -> Columns | None:
+        """Point the calls at the gradients, which alone may move. Return None if the plan is stale.
 
-    def follow(self, batch: Batch, local: Local, usual: bool) -> bool:
-        """Point the calls at the gradients, unless the plan does not fit. Only they may move."""
-        grads, params, _ = local
-        if not (self._unmoved("param", params) and self._guards["grad"].check(*grads)):
-            return False
-        packed = self._pack(*map(_ADDRESS, grads))
-        if _assumed(grads, packed) != self._of_gradients:
-            return False
-        self.calls.columns["grad"][:] = packed
+        Of the slow weights, a step uses only those of the leaves `due`, if that is given.
+        """
         try:
-            buffers = self._buffers(batch, local, usual and not self.plan.detours)
+            columns = self.gather(batch.states, local, live, slow=due is None)
         except KeyError:
-            return False
-        return all(starmap(self._unmoved, buffers.items()))
+            return None
+        for name, column in columns.items():
+            if not self._guards[name].check(*column):
+                return None
+            if name == "grad":
+                self.calls.columns[name][:] = packed = self._pack(*map(_ADDRESS, column))
+                if _assumed(column, packed) != self._of_gradients:
+                    return None
+            elif [*map(_ADDRESS, column)] != self._addresses[name]:
+                return None
+        for i in due or ():
+            x = sharding.local(batch.states[i].get("slow_buffer"))
+            if (
+                not self._slow_guards[i].check(x)
+                or _ADDRESS(x) != self._addresses["slow_buffer"][i]
+            ):
+                return None
+        return columns

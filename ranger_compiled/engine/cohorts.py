@@ -17,6 +17,7 @@ from ranger_compiled.options import Options
 _recent_coefficients = functools.lru_cache(maxsize=1024)(leaf.coefficients)
 _conditions = operator.itemgetter(*lower.USUAL)
 _USUAL = _conditions(lower.USUAL)
+_needs_slow_weights = operator.itemgetter(lower.NEEDED_WHEN["slow_buffer"])
 
 
 def of(
@@ -39,19 +40,32 @@ def on_host(
     if one_count and one_group:
         row = leaf.coefficients(counts[0] + 1, options[groups[0]])
         return [0] * len(counts), [row], _conditions(row) == _USUAL
-    keys: list[Any] = (
-        groups if one_count else counts if one_group else [*zip(counts, groups, strict=True)]
-    )
     rows: dict[tuple[int, Options], int] = {}
-    index = {
-        key: rows.setdefault((counts[i] + 1, options[groups[i]]), len(rows))
-        for key, i in dict(zip(keys, range(len(keys)), strict=True)).items()
-    }
+
+    def place(count: int, group: int) -> int:
+        return rows.setdefault((count + 1, options[group]), len(rows))
+
+    keys: list[Any]
+    if one_count:
+        keys, index = groups, {x: place(counts[0], x) for x in set(groups)}
+    elif one_group:
+        keys, index = counts, {x: place(x, groups[0]) for x in set(counts)}
+    else:
+        keys = [*zip(counts, groups, strict=True)]
+        index = {x: place(*x) for x in set(keys)}
     # Leaves that have fallen behind take steps that others took lately.
     coefficients = leaf.coefficients if one_count else _recent_coefficients
     table = [*starmap(coefficients, rows)]
-    cohorts, usual = [*map(index.__getitem__, keys)], [_conditions(x) == _USUAL for x in table]
+    cohorts, usual = [*operator.itemgetter(*keys)(index)], [_conditions(x) == _USUAL for x in table]
     return cohorts, table, all(usual) or all(map(usual.__getitem__, compress(cohorts, live)))
+
+
+def few_due(cohorts: list[int], rows: Any) -> list[int] | None:
+    """Return the leaves that need their slow weights, unless so many may that it is no saving."""
+    if isinstance(rows, Tensor) or all(needs := [*map(_needs_slow_weights, rows)]):
+        return None
+    due = [i for i, cohort in enumerate(cohorts) if needs[cohort]]
+    return due if 4 * len(due) <= len(cohorts) else None
 
 
 @torch.no_grad()

@@ -104,10 +104,10 @@ def fitted(state: dict[str, Any], param: Tensor, options: Options, label: str) -
                 "Reshard checkpoints with torch.distributed.checkpoint."
             )
         new[name] = x.to(sharding.local(param).device, dtype, copy=x.is_inference())
-    return new
+    return new | {"step": _count(state["step"], label)}
 
 
-def count(step: Any, label: str) -> int:
+def _count(step: Any, label: str) -> int:
     """Return a step count as an int."""
     number = step.item() if isinstance(step, Tensor) and step.numel() == 1 else step
     if not isinstance(number, Real) or number < 0 or number % 1 != 0:

@@ -29,31 +29,33 @@ class Engine:
         live = [grad is not None for grad in batch.grads]
         if not any(live):
             return
-        local = batch.local(live)
+        local = batch.local()
         binding, self.binding = self.binding, None  # one that does not fit must not be kept
         if binding is None or not binding.expects(batch, local):
-            binding = self._plan(batch, local)
+            binding = self._plan(batch, local, live)
         counts = binding.counts
         cohort, rows, usual = cohorts.of(counts, batch.groups, batch.options, live)
-        if not binding.follow(batch, local, usual):
-            binding = self._plan(batch, local)
+        due = None if binding.plan.detours else [] if usual else cohorts.few_due(cohort, rows)
+        if (columns := binding.follow(batch, local, live, due)) is None:
+            binding = self._plan(batch, local, live)
+            columns = binding.gather(batch.states, local, live)
         self.binding = binding
 
         # Autograd is told first, while the parameters are still in the cache.
         torch.autograd.graph.increment_version(compress(batch.params, live))
         if binding.plan.detours:
-            _step_with_detours(binding, binding.gather(batch, local), live, cohort, rows, usual)
+            _step_with_detours(binding, columns, live, cohort, rows, usual)
         else:
             binding.calls(live, cohort, rows, usual)
-        if len(rows) == 1 and all(live):  # sharing one number saves an allocation for each
+        if counts.count(counts[0]) == len(counts) and all(live):  # saves an allocation for each
             binding.counts = counts = [counts[0] + 1] * len(counts)
         else:
             binding.counts = counts = [*map(operator.add, counts, live)]
         for state, count in zip(batch.states, counts, strict=True):
             state["step"] = count
 
-    def _plan(self, batch: Batch, local: Local) -> Binding:
-        binding = Binding(batch, local, self.compile)
+    def _plan(self, batch: Batch, local: Local, live: list[bool]) -> Binding:
+        binding = Binding(batch, local, live, self.compile)
         if binding.plan.failure and not self._warned:
             message = "Ranger could not compile, and will step eagerly, which is slower"
             warnings.warn(f"{message}: {binding.plan.failure}", EagerFallbackWarning, stacklevel=2)

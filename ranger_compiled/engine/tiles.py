@@ -5,7 +5,6 @@ import operator
 import struct
 from array import array
 from bisect import bisect_right
-from collections.abc import Iterable
 from itertools import accumulate, compress, pairwise
 
 from ranger_compiled.engine.kernel import TILE_COLUMNS, Variant
@@ -38,51 +37,54 @@ class Tiles:
 
     def __init__(self, variant: Variant, pieces: list[tuple[int, Piece]]) -> None:
         self.pieces, self._unit = pieces, variant.unit
-        self._owners = [i for i, _ in pieces]
+        # The extra item makes the result a tuple even for one piece.
+        self._of_owners = operator.itemgetter(*(i for i, _ in pieces), 0)
         self._work = [work(piece) for _, piece in pieces]
         self._shape: tuple[int, int] | None = None
         if variant.ragged:
-            self._tiles = [self._tile(j, 0, piece.rows) for j, (_, piece) in enumerate(pieces)]
+            self._tiles = [
+                _TILE.pack(i, x.offset, x.rows, x.width // self._unit) for i, x in pieces
+            ]
         else:
             height = math.gcd(*(piece.rows for _, piece in pieces))
             self._shape = height, pieces[0][1].width // variant.unit
             self._tiles = [_even_tiles(i, piece, *self._shape) for i, piece in pieces]
-
-    def _tile(self, index: int, start: int, stop: int) -> bytes:
-        leaf, (offset, _, width, _) = self.pieces[index]
-        return _TILE.pack(leaf, offset + start * width, stop - start, width // self._unit)
 
     def table(self, live: list[bool], threads: int) -> tuple[bytes, tuple[int, int]]:
         """Return the tiles of the `live` leaves, and the shape to call the kernel with.
 
         That is (height, units), or for a ragged kernel, (whether to start threads, 0).
         """
-        chosen = [*map(live.__getitem__, self._owners)]
+        chosen = self._of_owners(live)
+        tiles = [*compress(self._tiles, chosen)]
         if self._shape is None:
-            starts = [0, *accumulate(map(operator.mul, self._work, chosen))]
+            starts = [0, *accumulate(compress(self._work, chosen))]
             if starts[-1] > _LITTLE_WORK:
-                return self._dealt(chosen, starts, threads), (1, 0)
-        return b"".join(compress(self._tiles, chosen)), self._shape or (0, 0)
+                return self._dealt(tiles, starts, threads), (1, 0)
+        return b"".join(tiles), self._shape or (0, 0)
 
-    def _dealt(self, chosen: list[bool], starts: list[int], threads: int) -> bytes:
+    def _dealt(self, tiles: list[bytes], starts: list[int], threads: int) -> bytes:
         """Give each thread one run of equal work, which keeps its reads in memory order.
 
-        `starts` has the work before each piece, and then the total. OpenMP gives threads equal
+        `starts` has the work before each tile, and then the total. OpenMP gives threads equal
         counts of tiles, so runs are padded with empty ones of leaf 0.
         """
 
-        def place(thread: int) -> tuple[int, int]:
-            """Return the piece and the row at which a thread begins."""
+        def place(thread: int) -> tuple[int, float]:
+            """Return the tile at which a thread begins, and how far through it."""
             done = starts[-1] * thread // threads
-            i = bisect_right(starts, min(done, starts[-1] - 1)) - 1  # never one that sits out
-            rows = self.pieces[i][1].rows
-            return i, round(rows * (done - starts[i]) / (starts[i + 1] - starts[i]))
+            i = bisect_right(starts, done, hi=len(tiles)) - 1
+            return i, (done - starts[i]) / (starts[i + 1] - starts[i])
 
-        def share(i: int, start: int, j: int, stop: int) -> Iterable[bytes]:
-            if i < j:
-                yield self._tile(i, start, self.pieces[i][1].rows)
-                yield b"".join(compress(self._tiles[i + 1 : j], chosen[i + 1 : j]))
-            yield self._tile(j, 0 if i < j else start, stop)
+        def part(i: int, begin: float, end: float) -> bytes:
+            leaf, offset, rows, units = _TILE.unpack(tiles[i])
+            start, stop = round(rows * begin), round(rows * end)
+            return _TILE.pack(leaf, offset + start * units * self._unit, stop - start, units)
+
+        def share(i: int, begin: float, j: int, end: float) -> list[bytes]:
+            if i == j:
+                return [part(i, begin, end)]
+            return [part(i, begin, 1), *tiles[i + 1 : j], part(j, 0, end)]
 
         shares = [b"".join(share(*a, *b)) for a, b in pairwise(map(place, range(threads + 1)))]
         longest = max(map(len, shares))

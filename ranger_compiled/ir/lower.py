@@ -84,6 +84,9 @@ def _on_tensors(
 schedule = scalars(*COEFFICIENTS)
 tensor_schedule = _on_tensors("schedule", (spec.t, *_options), _schedule, COEFFICIENTS)
 
+# beta2 -> rho_inf
+rho_inf = define("rho_inf", [spec.beta2], {}, [_schedule[spec.rho_inf]], FloatPrinter(), {})
+
 # (row_sum, row_width) -> g_bar
 row_mean = _on_tensors("row_mean", (spec.row_sum, spec.row_width), spec.ROW_MEAN, spec.ROW_MEAN)
 

@@ -99,7 +99,7 @@ def read(
         state = inputs.fitted(checkpoint["state"][key], param, settings, label)
         states[param] = {
             name: _copy(x, states[param].get(name), param) for name, x in state.items()
-        } | {"step": inputs.count(state["step"], label)}
+        }
     if notice:
         warnings.warn(notice, stacklevel=2)
     return new_groups, {param: state for param, state in states.items() if state["step"]}

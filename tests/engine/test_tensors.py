@@ -101,6 +101,59 @@ def test_bad_slow_weights_are_refused_before_the_step_that_would_use_them(make):
     assert_same(optimizer, before)
 
 
+def with_the_last_a_step_ahead(make):
+    """Return an optimizer of eight parameters, of which the last alone syncs at the next step."""
+    optimizer = train(make([(3, 4)] * 8), 10)
+    set_gradients(optimizer, 10)
+    for param in params_of(optimizer)[:-1]:
+        param.grad = None
+    optimizer.step()
+    set_gradients(optimizer, 11)
+    return optimizer, optimizer.state[params_of(optimizer)[-1]]
+
+
+@pytest.mark.parametrize("form", [torch.clone, lambda x: x.t().contiguous().t()])
+def test_a_parameter_that_syncs_alone_uses_its_replaced_slow_weights(make, form):
+    (optimizer, state), (wanted, _) = (with_the_last_a_step_ahead(make) for _ in range(2))
+    old, state["slow_buffer"] = state["slow_buffer"], form(state["slow_buffer"])
+    old.fill_(torch.nan)
+    assert_same(train(optimizer, 2, start=11), train(wanted, 2, start=11))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda x: x.pop("slow_buffer"), lambda x: x.update(slow_buffer=x["slow_buffer"][:2])],
+)
+def test_a_parameter_that_syncs_alone_has_bad_slow_weights_refused(make, change):
+    optimizer, state = with_the_last_a_step_ahead(make)
+    change(state)
+    before = snapshot(optimizer)
+    with pytest.raises(ValueError, match="slow_buffer"):
+        optimizer.step()
+    assert_same(optimizer, before)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda i, x: x,
+        lambda i, x: x.bfloat16() if i % 2 else x,
+        lambda i, x: x.to(memory_format=torch.channels_last),
+        lambda i, x: x.new_zeros(1 + x.numel())[1:].view_as(x).copy_(x),
+    ],
+    ids=["plain", "mixed dtypes", "channels_last", "unaligned"],
+)
+def test_gradients_that_come_and_go_need_no_new_plan(device, compile, form):
+    params = [form(i, x.detach()) for i, x in enumerate(parameters([(4, 3, 2, 2)] * 5, device))]
+    optimizer, bindings = Ranger(params, compile=compile), set()
+    for t in range(14):
+        for i, param in enumerate(params):
+            param.grad = None if t and (t + i) % 3 == 0 else param.clone()
+        optimizer.step()
+        bindings.add(optimizer._engine.binding)
+    assert len(bindings) == 1
+
+
 @pytest.mark.parametrize("offset", [0, 64])
 def test_a_gradient_whose_memory_was_freed_is_refused(make, offset):
     optimizer = train(make([(3, 4)]), 2)
