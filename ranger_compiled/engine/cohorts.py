@@ -1,9 +1,10 @@
 """Find the coefficients of each cohort of parameters."""
 
 import functools
+import itertools
 import operator
+from collections import defaultdict
 from collections.abc import Sequence
-from itertools import compress, groupby, starmap
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from ranger_compiled.functional import leaf
 from ranger_compiled.ir import lower
 from ranger_compiled.options import Options
 
+# Leaves that have fallen behind take steps that others took lately.
 _recent_coefficients = functools.lru_cache(maxsize=1024)(leaf.coefficients)
 _conditions = operator.itemgetter(*lower.USUAL)
 _USUAL = _conditions(lower.USUAL)
@@ -40,24 +42,23 @@ def on_host(
     if one_count and one_group:
         row = leaf.coefficients(counts[0] + 1, options[groups[0]])
         return [0] * len(counts), [row], _conditions(row) == _USUAL
-    rows: dict[tuple[int, Options], int] = {}
-
-    def place(count: int, group: int) -> int:
-        return rows.setdefault((count + 1, options[group]), len(rows))
-
-    keys: list[Any]
+    if len(alike := {x: i for i, x in enumerate(options)}) < len(options):
+        groups = [*operator.itemgetter(*groups)([*map(alike.get, options)])]
+    keys = groups if one_count else counts if one_group else zip(counts, groups, strict=True)
+    numbers: dict[Any, int] = defaultdict(itertools.count().__next__)
+    cohorts = [*operator.itemgetter(*keys)(numbers)]
     if one_count:
-        keys, index = groups, {x: place(counts[0], x) for x in set(groups)}
+        table = [leaf.coefficients(counts[0] + 1, options[group]) for group in numbers]
     elif one_group:
-        keys, index = counts, {x: place(x, groups[0]) for x in set(counts)}
+        table = [_recent_coefficients(count + 1, options[groups[0]]) for count in numbers]
     else:
-        keys = [*zip(counts, groups, strict=True)]
-        index = {x: place(*x) for x in set(keys)}
-    # Leaves that have fallen behind take steps that others took lately.
-    coefficients = leaf.coefficients if one_count else _recent_coefficients
-    table = [*starmap(coefficients, rows)]
-    cohorts, usual = [*operator.itemgetter(*keys)(index)], [_conditions(x) == _USUAL for x in table]
-    return cohorts, table, all(usual) or all(map(usual.__getitem__, compress(cohorts, live)))
+        table = [_recent_coefficients(count + 1, options[group]) for count, group in numbers]
+    usual = [*map(_USUAL.__eq__, map(_conditions, table))]
+    return (
+        cohorts,
+        table,
+        all(usual) or all(map(usual.__getitem__, itertools.compress(cohorts, live))),
+    )
 
 
 def few_due(cohorts: list[int], rows: Any) -> list[int] | None:
@@ -77,7 +78,7 @@ def on_device(
 ) -> tuple[list[int], Tensor]:
     """Where an option is on a device, each leaf is its own cohort."""
     t = upload(torch.tensor(counts, device="cpu"), device) + 1
-    runs = [(group, len(list(members))) for group, members in groupby(groups)]
+    runs = [(group, len(list(members))) for group, members in itertools.groupby(groups)]
     parts = zip(runs, t.split([length for _, length in runs]), strict=True)
     rows = [leaf.tensor_coefficients(part, options[group]) for (group, _), part in parts]
     return list(range(len(counts))), torch.cat(rows)
