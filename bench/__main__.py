@@ -13,6 +13,7 @@ from bench import charts, interfaces, memory, sharded, stacks, startup, steps, t
 ANYWHERE = (
     steps.step,
     steps.variants,
+    steps.replaced,
     steps.eager,
     steps.growth,
     steps.compiled_peer,

@@ -154,6 +154,14 @@ def _in_groups(params, **options):
     return ours([{"params": params[i::50], "lr": 1e-3 * 0.98**i} for i in range(50)], **options)
 
 
+def _replacing_weights(optimizer):
+    def replace():
+        for param in optimizer.param_groups[0]["params"]:
+            param.data = param.data.clone()
+
+    return replace
+
+
 def _passes(builders, seconds):
     """Return the milliseconds of each run in several passes. Each is built first in one of them."""
     return [
@@ -189,6 +197,20 @@ def variants(device):
         row["bf16 state / bf16"] = median(ms["bf16 state"] / ms["bf16"] for ms in passes)
         del row["plain"], row["bf16 state"]
         yield {"workload": name, **row}
+
+
+def replaced(device):
+    """With `p.data` replaced before each step, as SAM and some pruning code do"""
+    for name in ("ResNet-50", "MobileNetV2", "500 tiny"):
+        moving = {"shapes": SHAPES[name], "device": device, "after": _replacing_weights}
+        builders = {key: partial(Run, make, **moving) for key, make in RIVALS.items()}
+        passes = _passes(builders | {"ours": partial(checked, ours, **moving)}, 1)
+        yield {
+            "workload": name,
+            "ms": median(ms["ours"] for ms in passes),
+            "x faster than peer": median(min(ms[x] for x in PEERS) / ms["ours"] for ms in passes),
+            "time / AdamW": median(ms["ours"] / ms["AdamW"] for ms in passes),
+        }
 
 
 def eager(device):

@@ -5,7 +5,7 @@ import struct
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import compress, repeat
+from itertools import chain, compress, repeat
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from ranger_compiled.engine.calls import Calls
 from ranger_compiled.engine.eager import Eager
 from ranger_compiled.engine.kernel import ALIGNMENT
 from ranger_compiled.engine.packs import Columns
-from ranger_compiled.engine.plan import Plan
+from ranger_compiled.engine.plan import Plan, sharing_memory
 from ranger_compiled.functional.leaf import State
 from ranger_compiled.ir import lower
 from ranger_compiled.options import Options
@@ -55,13 +55,17 @@ class Batch:
         return grads, params, specs
 
 
+def _misalignment(packed: bytes) -> bytes:
+    return packed[::8].translate(_MISALIGNMENT)
+
+
 def _assumed(grads: list[Tensor], packed: bytes) -> tuple[bytes, int]:
     """Return what a plan assumes of gradients, which move: alignment, and how many lack memory."""
     lacking = 0
     if 0 in packed[5::8]:  # under 2**40. Once a tensor's memory is freed, its address is its offset
         views = compress(grads, map(Tensor.storage_offset, grads))
         lacking = array("q", packed).count(0) + sum(not x.untyped_storage().size() for x in views)
-    return packed[::8].translate(_MISALIGNMENT), lacking
+    return _misalignment(packed), lacking
 
 
 def _guard(*tensors: Tensor) -> Any:
@@ -143,10 +147,21 @@ class Binding:
         except (KeyError, RuntimeError, ValueError):  # a count is missing, or is not one number
             return False
 
+    def _fits_moved(self, params: list[Tensor], addresses: list[int]) -> bool:
+        """Repeat the checks that depend on where the weights are, as `p.data = ...` moves them."""
+        before = self._pack(*self._addresses["param"])
+        buffers = (column for name, column in self._addresses.items() if name != "param")
+        return (
+            _misalignment(self._pack(*addresses)) == _misalignment(before)
+            and not any(map(inputs.is_freed, params))
+            and sharing_memory(params) == self.plan.shared
+            and set(filter(None, addresses)).isdisjoint(chain(*buffers))
+        )
+
     def follow(
         self, batch: Batch, local: Local, live: list[bool], due: list[int] | None
     ) -> Columns | None:
-        """Point the calls at the gradients, which alone may move. Return None if the plan is stale.
+        """Point the calls at the gradients and the weights. Return None if the plan is stale.
 
         Of the slow weights, a step uses only those of the leaves `due`, if that is given.
         """
@@ -161,8 +176,11 @@ class Binding:
                 self.calls.columns[name][:] = packed = self._pack(*map(_ADDRESS, column))
                 if _assumed(column, packed) != self._of_gradients:
                     return None
-            elif [*map(_ADDRESS, column)] != self._addresses[name]:
-                return None
+            elif (addresses := [*map(_ADDRESS, column)]) != self._addresses[name]:
+                if name != "param" or not self._fits_moved(column, addresses):
+                    return None
+                self._addresses[name] = addresses
+                self.calls.columns[name][:] = self._pack(*addresses)
         for i in due or ():
             x = sharding.local(batch.states[i].get("slow_buffer"))
             if (

@@ -41,6 +41,12 @@ def _is_expanded(x: Tensor) -> bool:
     )
 
 
+def is_freed(x: Tensor) -> bool:
+    """Say whether the storage of `x` has shrunk, so that some of its elements are gone."""
+    end = x.storage_offset() * x.element_size() + layout.extent(x)
+    return x.untyped_storage().nbytes() < end and x.numel() > 0
+
+
 def check_tensors(tensors: dict[str, Tensor], label: str) -> None:
     """Raise unless the local tensors of one parameter can be read, and all but `grad` written."""
     param = tensors["param"]
@@ -59,8 +65,7 @@ def check_tensors(tensors: dict[str, Tensor], label: str) -> None:
             raise RuntimeError(
                 f"the {name} of {label} is expanded, so it cannot be written. Clone it."
             )
-        end = x.storage_offset() * x.element_size() + layout.extent(x)
-        if x.numel() and x.untyped_storage().nbytes() < end:
+        if is_freed(x):
             raise RuntimeError(f"the memory of the {name} of {label} has been freed")
     if param.is_inference() and not torch.is_inference_mode_enabled():
         raise RuntimeError(f"{label} was made in inference mode, so it is read-only. Clone it.")

@@ -47,7 +47,7 @@ class Call(NamedTuple):
     skew: int
 
 
-def _sharing_memory(params: Sequence[Tensor]) -> set[int]:
+def sharing_memory(params: Sequence[Tensor]) -> set[int]:
     """Find parameters that overlap, as tied weights can. One kernel call would race on them."""
     extents = []
     for i, x in enumerate(params):
@@ -80,12 +80,12 @@ class Plan:
         off = "compile=False" if compile is False else ""
         if os.environ.get("TORCH_COMPILE_DISABLE") == "1":
             off = "TORCH_COMPILE_DISABLE=1"
-        shared = _sharing_memory([slots["param"] for slots in tensors])
+        self.shared = sharing_memory([slots["param"] for slots in tensors])
         for i, (param, slots, settings) in enumerate(zip(params, tensors, options, strict=True)):
             centred = is_centred(param.shape, settings)
             rows = sharding.rows(param)
             rows = rows if centred else sharding.Rows(0, ())
-            odd = "it shares memory with another parameter" if i in shared else ""
+            odd = "it shares memory with another parameter" if i in self.shared else ""
             if any(
                 type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__ for x in slots.values()
             ):
