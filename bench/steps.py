@@ -213,16 +213,25 @@ def replaced(device):
         }
 
 
+def _eager_passes(shapes, device, **how):
+    """Return the milliseconds of `compile=False` and its ratio to the peer."""
+    builders = {key: partial(Run, make, shapes, device, **how) for key, make in PEERS.items()}
+    builders["ours"] = partial(checked, partial(ours, compile=False), shapes, device, **how)
+    passes = _passes(builders, 2)
+    ratios = (ms["ours"] / min(ms[x] for x in PEERS) for ms in passes)
+    return median(ms["ours"] for ms in passes), median(ratios)
+
+
 def eager(device):
-    """compile=False, against the fastest peer"""
+    """compile=False: time against the fastest peer"""
     for name in ("ResNet-50", "MobileNetV2", "LoRA r=8", "500 tiny", "MLP"):
-        builders = {key: partial(Run, make, SHAPES[name], device) for key, make in PEERS.items()}
-        builders["ours"] = partial(checked, partial(ours, compile=False), SHAPES[name], device)
-        passes = _passes(builders, 2)
+        ms, ratio = _eager_passes(SHAPES[name], device)
         yield {
             "workload": name,
-            "ms": median(ms["ours"] for ms in passes),
-            "time / peer": median(ms["ours"] / min(ms[x] for x in PEERS) for ms in passes),
+            "ms": ms,
+            "time / peer": ratio,
+            "with a third None": _eager_passes(SHAPES[name], device, missing=True)[1],
+            "in bf16": _eager_passes(SHAPES[name], device, dtype=torch.bfloat16)[1],
         }
 
 

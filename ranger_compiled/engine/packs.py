@@ -28,12 +28,13 @@ class Pack:
         self, widths: dict[int, int], params: list[Tensor], scratch: dict[str, Tensor]
     ) -> None:
         self.members = [*widths]
-        shapes = [params[i].shape for i in widths]
-        sizes = [shape.numel() for shape in shapes]
+        params = [params[i] for i in widths]
+        sizes = [*map(Tensor.numel, params)]
         self._flat = {name: x[: sum(sizes)] for name, x in scratch.items()}
         self._mean = self._flat.pop("mean")
         self._views = {
-            name: [*map(Tensor.view, x.split(sizes), shapes)] for name, x in self._flat.items()
+            name: [*map(Tensor.view_as, x.split_with_sizes(sizes), params)]
+            for name, x in self._flat.items()
         }
         self._rows, start = [], 0  # the gradients and their means, for each run of one width
         for width, run in groupby(zip(widths.values(), sizes, strict=True), lambda pair: pair[0]):
