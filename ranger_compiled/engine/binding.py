@@ -6,18 +6,18 @@ from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import chain, compress, repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 
-from ranger_compiled.engine import inputs, sharding
+from ranger_compiled.engine import inputs, layout, sharding
 from ranger_compiled.engine.calls import Calls
 from ranger_compiled.engine.eager import Eager
 from ranger_compiled.engine.kernel import ALIGNMENT
 from ranger_compiled.engine.packs import Columns
-from ranger_compiled.engine.plan import Plan, sharing_memory
+from ranger_compiled.engine.plan import Plan
 from ranger_compiled.functional.leaf import State
 from ranger_compiled.ir import lower
 from ranger_compiled.options import Options
@@ -28,11 +28,14 @@ _ADDRESS = Tensor.data_ptr
 _STEP = operator.itemgetter("step")
 _PLANNED = operator.attrgetter("use_gc", "gc_conv_only", "state_dtype")
 PLAIN = frozenset({Tensor, torch.nn.Parameter})
-_MISALIGNMENT = bytes(byte % ALIGNMENT for byte in range(256))
 
 
-# This process's gradients and parameters, and how those are sharded, if any is.
-Local = tuple[list[Any], list[Tensor], Any]
+class Local(NamedTuple):
+    """This process's part of a batch."""
+
+    grads: list[Any]
+    params: list[Tensor]
+    specs: list[Any] | None  # how the parameters are sharded, if any is
 
 
 @dataclass(slots=True)
@@ -52,20 +55,24 @@ class Batch:
             specs = [getattr(param, "_spec", None) for param in params]
             grads = list(map(sharding.settled, grads, params))
             params = list(map(sharding.local, params))
-        return grads, params, specs
+        return Local(grads, params, specs)
 
 
-def _misalignment(packed: bytes) -> bytes:
-    return packed[::8].translate(_MISALIGNMENT)
+def _lacking_memory(grads: list[Tensor], packed: bytes) -> int:
+    """Count the empty or freed `grads`, given their addresses."""
+    if 0 not in packed[5::8]:  # none is under 2**40. A freed tensor's address is its offset
+        return 0
+    views = compress(grads, map(Tensor.storage_offset, grads))
+    return array("q", packed).count(0) + sum(not x.untyped_storage().size() for x in views)
 
 
-def _assumed(grads: list[Tensor], packed: bytes) -> tuple[bytes, int]:
-    """Return what a plan assumes of gradients, which move: alignment, and how many lack memory."""
-    lacking = 0
-    if 0 in packed[5::8]:  # under 2**40. Once a tensor's memory is freed, its address is its offset
-        views = compress(grads, map(Tensor.storage_offset, grads))
-        lacking = array("q", packed).count(0) + sum(not x.untyped_storage().size() for x in views)
-    return _misalignment(packed), lacking
+def _low_bits(plan: Plan, column: list[Tensor]) -> int:
+    """Return a mask of the address bits that `plan` depends on, with a byte for each tensor."""
+    sizes = (
+        ALIGNMENT if leaf.layout.variant.aligned else x.element_size()
+        for leaf, x in zip(plan.leaves, column, strict=True)
+    )
+    return int.from_bytes(bytes(size - 1 for size in sizes), "little")
 
 
 def _guard(*tensors: Tensor) -> Any:
@@ -90,7 +97,7 @@ class Binding:
         some = any("residual" in state for state in states)
         self._spares = [torch.empty(0) for _ in states if some]
         moments = (sharding.local(state["exp_avg"]) for state in states)
-        self._moments_stand_in = all(map(_are_alike, moments, local[1]))
+        self._moments_stand_in = all(map(_are_alike, moments, local.params))
         columns = self.gather(states, local, live)
         slots = [
             {name: x[i] for name, x in columns.items() if name != "residual" or name in state}
@@ -105,18 +112,26 @@ class Binding:
             old.update(state)
         self.calls, self.eager = Calls(self.plan), Eager(self.plan)
         self.counts: list[int] = [*map(_STEP, states)]
-        self._key = batch.groups, [*map(_PLANNED, batch.options)], local[2]
+        self._key = batch.groups, [*map(_PLANNED, batch.options)], local.specs
 
         self._pack = struct.Struct(f"{len(slots)}q").pack
         self._guards: dict[str, Any] = {}
+        self._addresses = {name: [*map(_ADDRESS, column)] for name, column in columns.items()}
         for name, column in columns.items():
             # Columns that are alike share a guard, which saves cache misses.
             alike = (x for x in self._guards.values() if x.check(*column))
             self._guards[name] = next(alike, None) or _guard(*column)
-            self.calls.columns[name][:] = self._pack(*map(_ADDRESS, column))
+            self.calls.columns[name][:] = self._pack(*self._addresses[name])
         self._slow_guards = [*map(_guard, columns["slow_buffer"])]
-        self._of_gradients = _assumed(columns.pop("grad"), bytes(self.calls.columns["grad"]))
-        self._addresses = {name: [*map(_ADDRESS, column)] for name, column in columns.items()}
+        self._low_bits = {x: _low_bits(self.plan, columns[x]) for x in ("grad", "param")}
+        packed = self._pack(*self._addresses.pop("grad"))
+        self._of_grads = (
+            self._misalignment("grad", packed),
+            _lacking_memory(columns["grad"], packed),
+        )
+
+    def _misalignment(self, name: str, packed: bytes) -> int:
+        return int.from_bytes(packed[::8], "little") & self._low_bits[name]
 
     def gather(
         self, states: list[State], local: Local, live: list[bool], slow: bool = True
@@ -140,52 +155,57 @@ class Binding:
 
     def expects(self, batch: Batch, local: Local) -> bool:
         """Say whether the groups, their options and the counts are as this binding has them."""
-        if (batch.groups, [*map(_PLANNED, batch.options)], local[2]) != self._key:
+        if (batch.groups, [*map(_PLANNED, batch.options)], local.specs) != self._key:
             return False
         try:
             return [*map(_STEP, batch.states)] == self.counts
         except (KeyError, RuntimeError, ValueError):  # a count is missing, or is not one number
             return False
 
-    def _fits_moved(self, params: list[Tensor], addresses: list[int]) -> bool:
-        """Repeat the checks that depend on where the weights are, as `p.data = ...` moves them."""
-        before = self._pack(*self._addresses["param"])
+    def _follow_weights(self, params: list[Tensor], addresses: list[int]) -> bool:
+        """Point the calls at weights that `p.data = ...` has moved, if the plan holds there."""
+        before, packed = self._pack(*self._addresses["param"]), self._pack(*addresses)
+        self.calls.columns["param"][:], self._addresses["param"] = packed, addresses
         buffers = (column for name, column in self._addresses.items() if name != "param")
         return (
-            _misalignment(self._pack(*addresses)) == _misalignment(before)
+            self._misalignment("param", packed) == self._misalignment("param", before)
             and not any(map(inputs.is_freed, params))
-            and sharing_memory(params) == self.plan.shared
+            and layout.sharing_memory(params) == self.plan.shared
             and set(filter(None, addresses)).isdisjoint(chain(*buffers))
         )
 
-    def follow(
-        self, batch: Batch, local: Local, live: list[bool], due: list[int] | None
-    ) -> Columns | None:
-        """Point the calls at the gradients and the weights. Return None if the plan is stale.
+    def _has_slow_weights(self, states: list[State], i: int) -> bool:
+        x = sharding.local(states[i].get("slow_buffer"))
+        return self._slow_guards[i].check(x) and _ADDRESS(x) == self._addresses["slow_buffer"][i]
 
-        Of the slow weights, a step uses only those of the leaves `due`, if that is given.
+    def follow(
+        self, batch: Batch, local: Local, live: list[bool], only: list[int] | None
+    ) -> Columns | None:
+        """Point the calls at the weights and gradients, and return the tensors that were checked.
+
+        With `only`, the step uses no other leaf's slow weights. None says that the plan is stale.
         """
+        if not self._guards["param"].check(*local.params):
+            return None
+        if (addresses := [*map(_ADDRESS, local.params)]) != self._addresses["param"]:
+            if not self._follow_weights(local.params, addresses):
+                return None
+            only = None  # any slow weights may have moved to the same place
         try:
-            columns = self.gather(batch.states, local, live, slow=due is None)
+            columns = self.gather(batch.states, local, live, slow=only is None)
         except KeyError:
             return None
-        for name, column in columns.items():
+        (_, grads), _, *buffers = columns.items()
+        if not self._guards["grad"].check(*grads):
+            return None
+        self.calls.columns["grad"][:] = packed = self._pack(*map(_ADDRESS, grads))
+        if (self._misalignment("grad", packed), _lacking_memory(grads, packed)) != self._of_grads:
+            return None
+        for name, column in buffers:
             if not self._guards[name].check(*column):
                 return None
-            if name == "grad":
-                self.calls.columns[name][:] = packed = self._pack(*map(_ADDRESS, column))
-                if _assumed(column, packed) != self._of_gradients:
-                    return None
-            elif (addresses := [*map(_ADDRESS, column)]) != self._addresses[name]:
-                if name != "param" or not self._fits_moved(column, addresses):
-                    return None
-                self._addresses[name] = addresses
-                self.calls.columns[name][:] = self._pack(*addresses)
-        for i in due or ():
-            x = sharding.local(batch.states[i].get("slow_buffer"))
-            if (
-                not self._slow_guards[i].check(x)
-                or _ADDRESS(x) != self._addresses["slow_buffer"][i]
-            ):
+            if [*map(_ADDRESS, column)] != self._addresses[name]:
                 return None
+        if only and not all(map(self._has_slow_weights, repeat(batch.states), only)):
+            return None
         return columns

@@ -42,6 +42,7 @@ def on_host(
     if one_count and one_group:
         row = leaf.coefficients(counts[0] + 1, options[groups[0]])
         return [0] * len(counts), [row], _conditions(row) == _USUAL
+    # There are two leaves or more, so each `itemgetter` gives a tuple.
     if len(alike := {x: i for i, x in enumerate(options)}) < len(options):
         groups = [*operator.itemgetter(*groups)([*map(alike.get, options)])]
     keys = groups if one_count else counts if one_group else zip(counts, groups, strict=True)
@@ -61,7 +62,7 @@ def on_host(
     )
 
 
-def few_due(cohorts: list[int], rows: Any) -> list[int] | None:
+def few_syncing(cohorts: list[int], rows: Any) -> list[int] | None:
     """Return the leaves that need their slow weights, unless so many may that it is no saving."""
     if isinstance(rows, Tensor) or all(needs := [*map(_needs_slow_weights, rows)]):
         return None

@@ -1,5 +1,6 @@
 """Check a parameter's tensors before their addresses are trusted, and fit its state to it."""
 
+import operator
 from numbers import Real
 from typing import Any
 
@@ -83,6 +84,17 @@ def check_apart(leaves: list[dict[str, Tensor]], labels: list[str]) -> None:
                         "Clone it."
                     )
                 owners[start] = name, label
+
+
+def check_ties(traced: list[Tensor], params: list[Tensor]) -> None:
+    """Raise if a graph still has weights tied, and so would step one in place of the other."""
+    if any(map(operator.is_not, traced, params)) and (
+        layout.sharing_memory(traced) - layout.sharing_memory(params)
+    ):
+        raise RuntimeError(
+            "weights were untied after this step was compiled, and torch.compile does not notice. "
+            "Call torch.compiler.reset() after untying them."
+        )
 
 
 @torch.inference_mode(False)  # the state has to outlive the mode in which it was made

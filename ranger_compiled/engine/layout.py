@@ -1,7 +1,7 @@
 """How a parameter lies in memory, and how it is cut into rows that a kernel can step."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -46,6 +46,21 @@ def extent(x: Tensor) -> int:
         return x.nbytes
     last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
     return (last + 1) * x.element_size()
+
+
+def sharing_memory(params: Sequence[Tensor]) -> set[int]:
+    """Find parameters that overlap, as tied weights can. One kernel call would race on them."""
+    extents = []
+    for i, x in enumerate(params):
+        if x.numel() and (start := x.data_ptr()):
+            extents.append((start, start + extent(x), i))
+    shared, reach, holder = set(), 0, 0
+    for start, end, i in sorted(extents):
+        if start < reach:
+            shared |= {holder, i}
+        if end > reach:
+            reach, holder = end, i
+    return shared
 
 
 def memory_order(x: Tensor) -> tuple[int, ...]:

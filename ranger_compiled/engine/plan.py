@@ -47,21 +47,6 @@ class Call(NamedTuple):
     skew: int
 
 
-def sharing_memory(params: Sequence[Tensor]) -> set[int]:
-    """Find parameters that overlap, as tied weights can. One kernel call would race on them."""
-    extents = []
-    for i, x in enumerate(params):
-        if x.numel() and (start := x.data_ptr()):
-            extents.append((start, start + layout.extent(x), i))
-    shared, reach, holder = set(), 0, 0
-    for start, end, i in sorted(extents):
-        if start < reach:
-            shared |= {holder, i}
-        if end > reach:
-            reach, holder = end, i
-    return shared
-
-
 class Plan:
     """The `calls` that step a list of parameters, and the `leaves` that they are.
 
@@ -80,7 +65,7 @@ class Plan:
         off = "compile=False" if compile is False else ""
         if os.environ.get("TORCH_COMPILE_DISABLE") == "1":
             off = "TORCH_COMPILE_DISABLE=1"
-        self.shared = sharing_memory([slots["param"] for slots in tensors])
+        self.shared = layout.sharing_memory([slots["param"] for slots in tensors])
         for i, (param, slots, settings) in enumerate(zip(params, tensors, options, strict=True)):
             centred = is_centred(param.shape, settings)
             rows = sharding.rows(param)

@@ -35,8 +35,10 @@ class Engine:
             binding = self._plan(batch, local, live)
         counts = binding.counts
         cohort, rows, usual = cohorts.of(counts, batch.groups, batch.options, live)
-        due = None if binding.plan.detours else [] if usual else cohorts.few_due(cohort, rows)
-        if (columns := binding.follow(batch, local, live, due)) is None:
+        syncing: list[int] | None = None  # the only leaves whose slow weights need checking
+        if not binding.plan.detours:
+            syncing = [] if usual else cohorts.few_syncing(cohort, rows)
+        if (columns := binding.follow(batch, local, live, only=syncing)) is None:
             binding = self._plan(batch, local, live)
             columns = binding.gather(batch.states, local, live)
         self.binding = binding

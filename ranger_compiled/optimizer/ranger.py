@@ -124,6 +124,7 @@ class Ranger(torch.optim.Optimizer):
             self._update(self.param_groups)
             return loss
         # Dynamo fixes the value of every float in the groups if it sees them as an attribute.
+        # A subclass may have made them a property.
         groups = vars(self).get("param_groups") or self.param_groups
         if any(sharding.is_sharded(p) for x in groups for p in x["params"]):
             self._update(groups)
@@ -177,6 +178,7 @@ class Ranger(torch.optim.Optimizer):
             params, grads = [*keys], [None] * len(keys)
             for i, param, grad in traced:
                 params[i], grads[i] = param, grad
+            inputs.check_ties(params, keys)
         # A tensor's hash is slow, and the state is usually in the parameters' order already.
         in_order = len(self.state) == len(keys) and all(map(operator.is_, self.state, keys))
         states: list[Any] = [*self.state.values()] if in_order else [*map(self.state.get, keys)]

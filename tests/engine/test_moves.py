@@ -26,6 +26,24 @@ def test_weights_replaced_before_each_step_need_no_new_plan(make):
     assert all((x == 7).all() for x in left)
 
 
+def test_weights_that_move_away_and_back_are_stepped_in_each_place(make):
+    optimizer = make()
+    param, _ = params_of(optimizer)
+    places = param.data, param.data.clone()
+    for t in range(7, 11):
+        param.data = places[t % 2].copy_(param.data)
+        train(optimizer, 1, start=t)
+    assert_same(optimizer, train(make(), 4, start=7))
+
+
+def test_slow_weights_that_move_with_the_weights_are_refused(make):
+    optimizer = make()
+    param, _ = params_of(optimizer)
+    optimizer.state[param]["slow_buffer"] = param.data = param.data.clone()
+    with pytest.raises(RuntimeError, match="shares memory"):
+        optimizer.step()
+
+
 def test_weights_moved_to_an_odd_address_are_stepped_there(compile):
     moved, wanted = (train(Ranger(parameters([(3, 4)]), compile=compile), 7) for _ in range(2))
     (param,) = params_of(moved)

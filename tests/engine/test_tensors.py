@@ -154,6 +154,27 @@ def test_gradients_that_come_and_go_need_no_new_plan(device, compile, form):
     assert len(bindings) == 1
 
 
+def test_views_of_a_flat_gradient_that_come_and_go_need_no_new_plan(compile):
+    sizes = [5, 7, 3, 9, 6, 2]
+    params = parameters([(size,) for size in sizes])
+    optimizer, bindings = Ranger(params, compile=compile), set()
+    for t in range(8):
+        for i, (param, grad) in enumerate(zip(params, torch.ones(32).split(sizes), strict=True)):
+            param.grad = None if t and (t + i) % 3 == 0 else grad
+        optimizer.step()
+        bindings.add(optimizer._engine.binding)
+    assert len(bindings) == 1
+
+
+def test_a_gradient_that_moves_to_an_odd_address_is_read_there(compile):
+    moved, wanted = (train(Ranger(parameters([(3, 4)]), compile=compile), 7) for _ in range(2))
+    (param,) = params_of(moved)
+    odd = torch.frombuffer(bytearray(param.nbytes + 1), dtype=param.dtype, offset=1)
+    param.grad = odd.view_as(param).copy_(param.grad)
+    moved.step(), wanted.step()
+    assert_same(moved, wanted)
+
+
 @pytest.mark.parametrize("offset", [0, 64])
 def test_a_gradient_whose_memory_was_freed_is_refused(make, offset):
     optimizer = train(make([(3, 4)]), 2)

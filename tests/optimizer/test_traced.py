@@ -159,3 +159,22 @@ def test_it_composes_with_a_compiled_model_clipping_and_accumulation(
         ours = run(torch.compile(backend=counter))
     assert_same(ours, run(lambda f: f), tolerance=1e-5)
     assert any("ranger_compiled.step" in graph.code for graph in counter.graphs)
+
+
+def test_weights_untied_after_the_compile_are_refused_until_a_reset(device, counter):
+    def tied(wrap):
+        first, second = parameters([(3, 4)] * 2, device)
+        second.data = first.data
+        optimizer = Ranger([first, second], lr=0.1, compile=True)
+        step = wrap(optimizer.step)
+        train(optimizer, 7, step=step)
+        second.data = second.data.clone()
+        return optimizer, step
+
+    (optimizer, step), (wanted, _) = tied(torch.compile(backend=counter)), tied(lambda f: f)
+    # torch 2.11 notices first, in its own words.
+    with pytest.raises((RuntimeError, AssertionError), match=r"untied|synthetic_base"):
+        step()
+    assert_same(optimizer, wanted)
+    torch.compiler.reset()
+    assert_same(train(optimizer, 6, start=7, step=step), train(wanted, 6, start=7))
