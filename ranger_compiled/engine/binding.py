@@ -3,16 +3,15 @@
 import operator
 import struct
 from array import array
-from collections.abc import Callable
-from dataclasses import dataclass
 from itertools import chain, compress, repeat
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 
 from ranger_compiled.engine import inputs, layout, sharding
+from ranger_compiled.engine.batch import Batch
 from ranger_compiled.engine.calls import Calls
 from ranger_compiled.engine.eager import Eager
 from ranger_compiled.engine.kernel import ALIGNMENT
@@ -20,50 +19,21 @@ from ranger_compiled.engine.packs import Columns
 from ranger_compiled.engine.plan import Plan
 from ranger_compiled.functional.leaf import State
 from ranger_compiled.ir import lower
-from ranger_compiled.options import Options
 
-_BUFFERS = {name: operator.itemgetter(name) for name in lower.STORED[1:]}
-_MOMENTS = {name: get for name, get in _BUFFERS.items() if name != "slow_buffer"}
+_BUFFERS = [(name, operator.itemgetter(name)) for name in lower.STORED[1:]]
+_MOMENTS = [(name, get) for name, get in _BUFFERS if name != "slow_buffer"]
 _ADDRESS = Tensor.data_ptr
 _STEP = operator.itemgetter("step")
 _PLANNED = operator.attrgetter("use_gc", "gc_conv_only", "state_dtype")
-PLAIN = frozenset({Tensor, torch.nn.Parameter})
 
 
-class Local(NamedTuple):
-    """This process's part of a batch."""
-
-    grads: list[Any]
-    params: list[Tensor]
-    specs: list[Any] | None  # how the parameters are sharded, if any is
-
-
-@dataclass(slots=True)
-class Batch:
-    """The parameters that have state, with parallel lists of what each needs."""
-
-    params: list[Tensor]
-    grads: list[Any]  # None where a parameter sits this step out
-    states: list[State]
-    groups: list[int]  # indices into `options`, in ascending order
-    options: list[Options]
-    labels: Callable[[], list[str]]  # their names, for errors
-
-    def local(self) -> Local:
-        params, grads, specs = self.params, self.grads, None
-        if not PLAIN.issuperset(map(type, params)):
-            specs = [getattr(param, "_spec", None) for param in params]
-            grads = list(map(sharding.settled, grads, params))
-            params = list(map(sharding.local, params))
-        return Local(grads, params, specs)
-
-
-def _lacking_memory(grads: list[Tensor], packed: bytes) -> int:
-    """Count the empty or freed `grads`, given their addresses."""
-    if 0 not in packed[5::8]:  # none is under 2**40. A freed tensor's address is its offset
-        return 0
-    views = compress(grads, map(Tensor.storage_offset, grads))
-    return array("q", packed).count(0) + sum(not x.untyped_storage().size() for x in views)
+def _assumed(column: list[Tensor], packed: bytes, low_bits: int) -> tuple[int, int]:
+    """Return what a plan assumes of tensors that move: alignment, and how many lack memory."""
+    lacking = 0
+    if 0 in packed[5::8]:  # under 2**40. Once a tensor's memory is freed, its address is its offset
+        views = compress(column, map(Tensor.storage_offset, column))
+        lacking = array("q", packed).count(0) + sum(not x.untyped_storage().size() for x in views)
+    return int.from_bytes(packed[::8], "little") & low_bits, lacking
 
 
 def _low_bits(plan: Plan, column: list[Tensor]) -> int:
@@ -88,17 +58,17 @@ def _are_alike(x: Tensor, y: Tensor) -> bool:
 class Binding:
     """Making one checks every tensor, fits the state to the parameters, and compiles."""
 
-    def __init__(self, batch: Batch, local: Local, live: list[bool], compile: bool | None) -> None:
+    def __init__(self, batch: Batch, compile: bool | None) -> None:
         options, labels = [batch.options[group] for group in batch.groups], batch.labels()
-        for param, settings in zip(batch.params, options, strict=True):
+        for param, settings in zip(batch.wholes, options, strict=True):
             inputs.check_param(param, settings)
-        states = [*map(inputs.fitted, batch.states, batch.params, options, labels)]
+        states = [*map(inputs.fitted, batch.states, batch.wholes, options, labels)]
         # Spares fill the residuals' column. A guard refuses one tensor in two places.
         some = any("residual" in state for state in states)
         self._spares = [torch.empty(0) for _ in states if some]
         moments = (sharding.local(state["exp_avg"]) for state in states)
-        self._moments_stand_in = all(map(_are_alike, moments, local.params))
-        columns = self.gather(states, local, live)
+        self._moments_stand_in = all(map(_are_alike, moments, batch.params))
+        columns = self.gather(batch, states)
         slots = [
             {name: x[i] for name, x in columns.items() if name != "residual" or name in state}
             for i, state in enumerate(states)
@@ -106,13 +76,13 @@ class Binding:
         for tensors, label in zip(slots, labels, strict=True):
             inputs.check_tensors(tensors, label)
         inputs.check_apart(slots, labels)
-        self.plan = Plan(batch.params, slots, options, compile)
+        self.plan = Plan(batch.wholes, slots, options, compile)
         for old, state in zip(batch.states, states, strict=True):  # only now, as it may be rounded
             old.pop("residual", None)
             old.update(state)
         self.calls, self.eager = Calls(self.plan), Eager(self.plan)
         self.counts: list[int] = [*map(_STEP, states)]
-        self._key = batch.groups, [*map(_PLANNED, batch.options)], local.specs
+        self._key = batch.groups, [*map(_PLANNED, batch.options)], batch.specs
 
         self._pack = struct.Struct(f"{len(slots)}q").pack
         self._guards: dict[str, Any] = {}
@@ -123,39 +93,36 @@ class Binding:
             self._guards[name] = next(alike, None) or _guard(*column)
             self.calls.columns[name][:] = self._pack(*self._addresses[name])
         self._slow_guards = [*map(_guard, columns["slow_buffer"])]
-        self._low_bits = {x: _low_bits(self.plan, columns[x]) for x in ("grad", "param")}
-        packed = self._pack(*self._addresses.pop("grad"))
-        self._of_grads = (
-            self._misalignment("grad", packed),
-            _lacking_memory(columns["grad"], packed),
-        )
+        self._grad_bits = _low_bits(self.plan, grads := columns["grad"])
+        self._of_grads = _assumed(grads, self._pack(*self._addresses.pop("grad")), self._grad_bits)
+        self._param_bits = _low_bits(self.plan, batch.params)
 
-    def _misalignment(self, name: str, packed: bytes) -> int:
-        return int.from_bytes(packed[::8], "little") & self._low_bits[name]
-
-    def gather(
-        self, states: list[State], local: Local, live: list[bool], slow: bool = True
-    ) -> dict[str, list[Tensor]]:
-        """Return the local tensors of each slot. The slow weights are left out unless `slow`."""
-        grads, params, specs = local
-        wanted = _BUFFERS if slow else _MOMENTS
-        buffers = {name: [*map(get, states)] for name, get in wanted.items()}
+    def _collect(
+        self, batch: Batch, states: list[State], slow: bool
+    ) -> tuple[list[Tensor], Columns]:
+        """Return the gradients and the local buffers, without the slow weights unless `slow`."""
+        columns = {name: [*map(get, states)] for name, get in (_BUFFERS if slow else _MOMENTS)}
         if self._spares:
-            buffers["residual"] = [*map(dict.get, states, repeat("residual"), self._spares)]
-        if specs is not None:
-            buffers = {name: [*map(sharding.local, column)] for name, column in buffers.items()}
-        if not all(live):  # with stand-ins, never read, missing gradients need no new plan
-            if self._moments_stand_in:  # they cost nothing to make, and are in the cache anyway
-                grads = [
-                    y if x is None else x for x, y in zip(grads, buffers["exp_avg"], strict=True)
-                ]
-            else:
-                grads = [y.data if x is None else x for x, y in zip(grads, params, strict=True)]
-        return {"grad": grads, "param": params, **buffers}
+            columns["residual"] = [*map(dict.get, states, repeat("residual"), self._spares)]
+        if batch.specs is not None:
+            columns = {name: [*map(sharding.local, column)] for name, column in columns.items()}
+        if all(batch.live):
+            return batch.grads, columns
+        # With stand-ins, never read, missing gradients need no new plan.
+        if self._moments_stand_in:  # they cost nothing to make, and are in the cache anyway
+            pairs = zip(batch.grads, columns["exp_avg"], strict=True)
+            return [y if x is None else x for x, y in pairs], columns
+        pairs = zip(batch.grads, batch.params, strict=True)
+        return [y.data if x is None else x for x, y in pairs], columns
 
-    def expects(self, batch: Batch, local: Local) -> bool:
+    def gather(self, batch: Batch, states: list[State]) -> Columns:
+        """Return the local tensors of each slot."""
+        grads, buffers = self._collect(batch, states, slow=True)
+        return {"grad": grads, "param": batch.params, **buffers}
+
+    def expects(self, batch: Batch) -> bool:
         """Say whether the groups, their options and the counts are as this binding has them."""
-        if (batch.groups, [*map(_PLANNED, batch.options)], local.specs) != self._key:
+        if (batch.groups, [*map(_PLANNED, batch.options)], batch.specs) != self._key:
             return False
         try:
             return [*map(_STEP, batch.states)] == self.counts
@@ -168,7 +135,7 @@ class Binding:
         self.calls.columns["param"][:], self._addresses["param"] = packed, addresses
         buffers = (column for name, column in self._addresses.items() if name != "param")
         return (
-            self._misalignment("param", packed) == self._misalignment("param", before)
+            _assumed(params, packed, self._param_bits) == _assumed(params, before, self._param_bits)
             and not any(map(inputs.is_freed, params))
             and layout.sharing_memory(params) == self.plan.shared
             and set(filter(None, addresses)).isdisjoint(chain(*buffers))
@@ -178,34 +145,31 @@ class Binding:
         x = sharding.local(states[i].get("slow_buffer"))
         return self._slow_guards[i].check(x) and _ADDRESS(x) == self._addresses["slow_buffer"][i]
 
-    def follow(
-        self, batch: Batch, local: Local, live: list[bool], only: list[int] | None
-    ) -> Columns | None:
+    def follow(self, batch: Batch, only: list[int] | None) -> Columns | None:
         """Point the calls at the weights and gradients, and return the tensors that were checked.
 
         With `only`, the step uses no other leaf's slow weights. None says that the plan is stale.
         """
-        if not self._guards["param"].check(*local.params):
+        if not self._guards["param"].check(*batch.params):
             return None
-        if (addresses := [*map(_ADDRESS, local.params)]) != self._addresses["param"]:
-            if not self._follow_weights(local.params, addresses):
+        if (addresses := [*map(_ADDRESS, batch.params)]) != self._addresses["param"]:
+            if not self._follow_weights(batch.params, addresses):
                 return None
             only = None  # any slow weights may have moved to the same place
         try:
-            columns = self.gather(batch.states, local, live, slow=only is None)
+            grads, buffers = self._collect(batch, batch.states, only is None)
         except KeyError:
             return None
-        (_, grads), _, *buffers = columns.items()
         if not self._guards["grad"].check(*grads):
             return None
         self.calls.columns["grad"][:] = packed = self._pack(*map(_ADDRESS, grads))
-        if (self._misalignment("grad", packed), _lacking_memory(grads, packed)) != self._of_grads:
+        if _assumed(grads, packed, self._grad_bits) != self._of_grads:
             return None
-        for name, column in buffers:
+        for name, column in buffers.items():
             if not self._guards[name].check(*column):
                 return None
             if [*map(_ADDRESS, column)] != self._addresses[name]:
                 return None
         if only and not all(map(self._has_slow_weights, repeat(batch.states), only)):
             return None
-        return columns
+        return {"grad": grads, "param": batch.params, **buffers}

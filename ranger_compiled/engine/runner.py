@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from ranger_compiled.engine import cohorts, layout, sharding
-from ranger_compiled.engine.binding import Batch, Binding, Local
+from ranger_compiled.engine.batch import Batch
+from ranger_compiled.engine.binding import Binding
 from ranger_compiled.engine.packs import Columns
 
 
@@ -26,25 +27,24 @@ class Engine:
 
     def step(self, batch: Batch) -> None:
         """Apply one step. Whatever can be refused is refused before anything is written."""
-        live = [grad is not None for grad in batch.grads]
-        if not any(live):
+        if not any(live := batch.live):
             return
-        local = batch.local()
         binding, self.binding = self.binding, None  # one that does not fit must not be kept
-        if binding is None or not binding.expects(batch, local):
-            binding = self._plan(batch, local, live)
+        if binding is None or not binding.expects(batch):
+            binding = self._plan(batch)
         counts = binding.counts
         cohort, rows, usual = cohorts.of(counts, batch.groups, batch.options, live)
         syncing: list[int] | None = None  # the only leaves whose slow weights need checking
         if not binding.plan.detours:
             syncing = [] if usual else cohorts.few_syncing(cohort, rows)
-        if (columns := binding.follow(batch, local, live, only=syncing)) is None:
-            binding = self._plan(batch, local, live)
-            columns = binding.gather(batch.states, local, live)
+        if (columns := binding.follow(batch, syncing)) is None:
+            binding = self._plan(batch)
+            columns = binding.gather(batch, batch.states)
         self.binding = binding
 
-        # Autograd is told first, while the parameters are still in the cache.
-        torch.autograd.graph.increment_version(compress(batch.params, live))
+        # Autograd is told first, while the parameters are still in the cache. The public wrapper
+        # of this call adds 2% to a small step.
+        torch._C._increment_version(compress(batch.wholes, live))
         if binding.plan.detours:
             _step_with_detours(binding, columns, live, cohort, rows, usual)
         else:
@@ -56,8 +56,8 @@ class Engine:
         for state, count in zip(batch.states, counts, strict=True):
             state["step"] = count
 
-    def _plan(self, batch: Batch, local: Local, live: list[bool]) -> Binding:
-        binding = Binding(batch, local, live, self.compile)
+    def _plan(self, batch: Batch) -> Binding:
+        binding = Binding(batch, self.compile)
         if binding.plan.failure and not self._warned:
             message = "Ranger could not compile, and will step eagerly, which is slower"
             warnings.warn(f"{message}: {binding.plan.failure}", EagerFallbackWarning, stacklevel=2)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ranger_compiled.engine import layout
-from ranger_compiled.engine.binding import PLAIN
+from ranger_compiled.engine.batch import PLAIN
 from ranger_compiled.engine.kernel import SLOTS
 from ranger_compiled.functional import leaf, precision
 

@@ -14,7 +14,7 @@ from torch.optim import optimizer as base
 
 from ranger_compiled import options
 from ranger_compiled.engine import capture, inputs, sharding
-from ranger_compiled.engine.binding import Batch
+from ranger_compiled.engine.batch import Batch
 from ranger_compiled.engine.runner import Engine
 from ranger_compiled.functional import leaf
 from ranger_compiled.optimizer import allocate, checkpoint, peers, slow, traced
