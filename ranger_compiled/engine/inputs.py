@@ -87,13 +87,21 @@ def check_apart(leaves: list[dict[str, Tensor]], labels: list[str]) -> None:
 
 
 def check_ties(traced: list[Tensor], params: list[Tensor]) -> None:
-    """Raise if a graph still has weights tied, and so would step one in place of the other."""
-    if any(map(operator.is_not, traced, params)) and (
-        layout.sharing_memory(traced) - layout.sharing_memory(params)
-    ):
+    """Raise if a graph would step one weight's memory in place of another's.
+
+    Where weights are tied, it rebuilds all in their storage from one, at the offsets that they had.
+    """
+    if all(map(operator.is_, traced, params)):
+        return
+    storages = [x.untyped_storage().data_ptr() for x in traced]
+    shifts: dict[int, set[int]] = {storages[i]: set() for i in layout.sharing_memory(traced)}
+    for storage, x, param in zip(storages, traced, params, strict=True):
+        if storage in shifts and x.numel():
+            shifts[storage].add(x.data_ptr() - param.data_ptr())  # not 0 if the graph has a copy
+    if any(len(found) > 1 for found in shifts.values()):
         raise RuntimeError(
-            "weights were untied after this step was compiled, and torch.compile does not notice. "
-            "Call torch.compiler.reset() after untying them."
+            "weights that shared a storage were untied after this step was compiled, and "
+            "torch.compile does not notice. Call torch.compiler.reset() after untying them."
         )
 
 

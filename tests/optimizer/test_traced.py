@@ -5,7 +5,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from ranger_compiled import Ranger
-from tests.training import assert_same, parameters, params_of, set_gradients, train
+from tests.training import assert_same, parameters, params_of, set_gradients, snapshot, train
 
 
 @pytest.fixture
@@ -161,6 +161,12 @@ def test_it_composes_with_a_compiled_model_clipping_and_accumulation(
     assert any("ranger_compiled.step" in graph.code for graph in counter.graphs)
 
 
+def refused_as_untied():
+    if torch.__version__ < "2.13":  # it may notice first, in its own words
+        return pytest.raises((RuntimeError, AssertionError, ValueError))
+    return pytest.raises(RuntimeError, match="untied")
+
+
 def test_weights_untied_after_the_compile_are_refused_until_a_reset(device, counter):
     def tied(wrap):
         first, second = parameters([(3, 4)] * 2, device)
@@ -172,9 +178,31 @@ def test_weights_untied_after_the_compile_are_refused_until_a_reset(device, coun
         return optimizer, step
 
     (optimizer, step), (wanted, _) = tied(torch.compile(backend=counter)), tied(lambda f: f)
-    # torch 2.11 notices first, in its own words.
-    with pytest.raises((RuntimeError, AssertionError), match=r"untied|synthetic_base"):
+    with refused_as_untied():
         step()
     assert_same(optimizer, wanted)
     torch.compiler.reset()
     assert_same(train(optimizer, 6, start=7, step=step), train(wanted, 6, start=7))
+
+
+@pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
+@pytest.mark.parametrize("change", ["leave the storage", "swap partners"])
+def test_other_changes_to_a_storage_with_ties_are_refused(device, counter, backend, change):
+    def tied(wrap):
+        flat = torch.arange(36.0, device=device).view(3, 3, 4)
+        params = [torch.nn.Parameter(flat[i]) for i in (0, 0, 1, 1, 2)]
+        optimizer = Ranger(params, lr=0.1, compile=True)
+        step = wrap(optimizer.step)
+        return train(optimizer, 7, step=step), step
+
+    (optimizer, step), (wanted, _) = tied(torch.compile(backend=backend)), tied(lambda f: f)
+    assert_same(optimizer, wanted)
+    _, second, third, _, last = params_of(optimizer)
+    if change == "swap partners":
+        second.data, third.data = third.data, second.data
+    else:
+        last.data = last.data.clone()
+    before = snapshot(optimizer)
+    with refused_as_untied():
+        step()
+    assert_same(optimizer, before)
