@@ -93,9 +93,11 @@ class Binding:
             self._guards[name] = next(alike, None) or _guard(*column)
             self.calls.columns[name][:] = self._pack(*self._addresses[name])
         self._slow_guards = [*map(_guard, columns["slow_buffer"])]
-        self._grad_bits = _low_bits(self.plan, grads := columns["grad"])
+        grads, params = columns["grad"], columns["param"]
+        self._grad_bits = _low_bits(self.plan, grads)
         self._of_grads = _assumed(grads, self._pack(*self._addresses.pop("grad")), self._grad_bits)
-        self._param_bits = _low_bits(self.plan, batch.params)
+        self._param_bits = _low_bits(self.plan, params)
+        self._of_params = _assumed(params, self._pack(*self._addresses["param"]), self._param_bits)
 
     def _collect(
         self, batch: Batch, states: list[State], slow: bool
@@ -131,11 +133,11 @@ class Binding:
 
     def _follow_weights(self, params: list[Tensor], addresses: list[int]) -> bool:
         """Point the calls at weights that `p.data = ...` has moved, if the plan holds there."""
-        before, packed = self._pack(*self._addresses["param"]), self._pack(*addresses)
+        packed = self._pack(*addresses)
         self.calls.columns["param"][:], self._addresses["param"] = packed, addresses
         buffers = (column for name, column in self._addresses.items() if name != "param")
         return (
-            _assumed(params, packed, self._param_bits) == _assumed(params, before, self._param_bits)
+            _assumed(params, packed, self._param_bits) == self._of_params
             and not any(map(inputs.is_freed, params))
             and layout.sharing_memory(params) == self.plan.shared
             and set(filter(None, addresses)).isdisjoint(chain(*buffers))
