@@ -97,12 +97,12 @@ def read(
     for param, (key, settings) in keyed.items():
         label = f"parameter {key} of the checkpoint"
         state = inputs.fitted(checkpoint["state"][key], param, settings, label)
-        states[param] = {
-            name: _copy(x, states[param].get(name), param) for name, x in state.items()
-        }
+        buffers = states.pop(param)
+        if state["step"]:
+            states[param] = {name: _copy(x, buffers.get(name), param) for name, x in state.items()}
     if notice:
         warnings.warn(notice, stacklevel=2)
-    return new_groups, {param: state for param, state in states.items() if state["step"]}
+    return new_groups, states
 
 
 @torch.inference_mode(False)
