@@ -4,7 +4,6 @@ import math
 from functools import partial
 from statistics import geometric_mean, median
 
-import pytorch_optimizer
 import torch
 
 from bench.timing import (
@@ -14,6 +13,7 @@ from bench.timing import (
     Run,
     adamw,
     checked,
+    compiled_pytorch_optimizer,
     in_turn,
     interleave,
     ours,
@@ -131,23 +131,22 @@ def step(device):
 
 
 def compiled_peer(device):
-    """Against pytorch_optimizer's own compiled mode, which takes minutes to start"""
-
-    def peer(params):
-        model = torch.nn.ParameterList(params)
-        params[:] = model
-        return pytorch_optimizer.create_optimizer(model, "ranger", foreach=True, compile=True)
-
-    for name in ("GPT-2", "ResNet-50", "MobileNetV2", "LoRA r=8", "500 tiny"):
+    """Against pytorch_optimizer's compiled mode, which needs torch 2.16 and starts slowly"""
+    for name in ("DistilBERT", "ResNet-50", "ConvNeXt-Atto", "LoRA r=8"):
         torch.compiler.reset()
-        runs = {
-            "ours": checked(ours, SHAPES[name], device),
-            "peer": Run(peer, SHAPES[name], device),
+        runs = {"ours": checked(ours, SHAPES[name], device)}
+        runs["peer"] = Run(compiled_pytorch_optimizer, SHAPES[name], device)
+        start = CYCLE * (runs["peer"].cycle() + runs["peer"].cycle())
+        cycles = {key: run.queued_cycle if run.cuda else run.cycle for key, run in runs.items()}
+        passes = [interleave(cycles, 2) for _ in range(5)]
+        speed_ups = [ms["peer"] / ms["ours"] for ms in passes]
+        yield {
+            "workload": name,
+            "ms": median(ms["ours"] for ms in passes),
+            "x faster than compiled peer": median(speed_ups),
+            "range": spread(speed_ups),
+            "its first 12 steps, s": start,
         }
-        ms = interleave(
-            {key: run.queued_cycle if run.cuda else run.cycle for key, run in runs.items()}, 2
-        )
-        yield {"workload": name, "ms": ms["ours"], "x faster than peer": ms["peer"] / ms["ours"]}
 
 
 def _in_groups(params, **options):

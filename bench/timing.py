@@ -20,6 +20,13 @@ PEERS = {
 }
 
 
+def compiled_pytorch_optimizer(params):
+    """The fastest mode of any peer. It crashes on torch 2.13, so it is not in PEERS."""
+    model = torch.nn.ParameterList(params)
+    params[:] = model
+    return pytorch_optimizer.create_optimizer(model, "ranger", compile=True)
+
+
 def ours(params, **options):
     return Ranger(params, **{"compile": True, **options})
 

@@ -56,6 +56,11 @@ def gpt2():
     return [(50257, 768), (1024, 768), *_encoder(768, 12, transposed=True)]
 
 
+def distilbert():
+    block = _linear(768, 768) * 4 + _linear(3072, 768) + _linear(768, 3072) + [(768,)] * 4
+    return [(30522, 768), (512, 768), (768,), (768,), *block * 6]
+
+
 def vit_b():
     stem = [(1, 1, 768), (1, 197, 768), (768, 3, 16, 16), (768,)]
     return stem + _encoder(768, 12) + _linear(1000, 768)
@@ -81,14 +86,14 @@ def mlp():
     return _linear(64, 64) + _linear(32, 64) + _linear(10, 32)
 
 
-def convnext_tiny():
-    shapes, inputs = [(96, 3, 4, 4), *[(96,)] * 3], 96
-    for width, blocks in ((96, 3), (192, 3), (384, 9), (768, 3)):
+def convnext(inputs, depths):
+    shapes = [(inputs, 3, 4, 4), *[(inputs,)] * 3]
+    for width, blocks in [(inputs << stage, depth) for stage, depth in enumerate(depths)]:
         shapes += [(inputs,), (inputs,), (width, inputs, 2, 2), (width,)] * (width > inputs)
         block = [(width, 1, 7, 7), *[(width,)] * 4]
         shapes += (block + _linear(4 * width, width) + _linear(width, 4 * width)) * blocks
         inputs = width
-    return [*shapes, (768,), (768,), *_linear(1000, 768)]
+    return [*shapes, (inputs,), (inputs,), *_linear(1000, inputs)]
 
 
 def densenet121():
@@ -132,9 +137,10 @@ OTHERS = {
     "EfficientNet-B0": (efficientnet_b0(), "middle"),
     "DLRM": (dlrm(), "large"),
     "Long rows": (long_rows(), "large"),
-    "ConvNeXt-T": (convnext_tiny(), "large"),
+    "ConvNeXt-T": (convnext(96, (3, 3, 9, 3)), "large"),
     "DenseNet-121": (densenet121(), "middle"),
 }
 SHAPES = {name: shapes for name, (shapes, _) in (TARGETED | OTHERS).items()}
 SHAPES |= {"1B decoder": decoder_1b(), "ResNet-50 x10": resnet50() * 10}
+SHAPES |= {"DistilBERT": distilbert(), "ConvNeXt-Atto": convnext(40, (2, 2, 6, 2))}
 SHAPES["ResNet-50, cut in ten"] = [(-(-x[0] // 10), *x[1:]) for x in resnet50()] * 10
