@@ -1,0 +1,77 @@
+"""The C expression of each PTX instruction that only computes a value.
+
+`{0}` is the first source, read in the instruction's type, and `{0:u32}` is the same bits as a u32.
+"""
+
+_ANY_TYPE = {
+    "mov": "{0}",
+    "cvt": "{0}",
+    "selp": "{2:pred} ? {0} : {1}",
+    "add": "{0} + {1}",
+    "sub": "{0} - {1}",
+    "neg": "-{0}",
+    "setp.eq": "{0} == {1}",
+    "setp.lt": "{0} < {1}",
+    "setp.le": "{0} <= {1}",
+    "setp.gt": "{0} > {1}",
+    "setp.ge": "{0} >= {1}",
+}
+
+INTEGER = _ANY_TYPE | {
+    "mul.lo": "{0} * {1}",
+    "mul.hi": "(s128){0} * {1} >> {bits}",
+    "mul.wide": "(s64){0} * {1}",
+    "mad.lo": "{0} * {1} + {2}",
+    "mad.wide": "(s64){0} * {1} + {2:s64}",
+    # Dividing by zero gives an unspecified value on a GPU, but would kill this process.
+    "div": "{1} ? (s128){0} / {1} : -1",
+    "rem": "{1} ? (s128){0} % {1} : -1",
+    "abs": "{0} < 0 ? -{0} : {0}",
+    "min": "{0} < {1} ? {0} : {1}",
+    "max": "{0} > {1} ? {0} : {1}",
+    "not": "~{0}",
+    "and": "{0} & {1}",
+    "or": "{0} | {1}",
+    "xor": "{0} ^ {1}",
+    "shl": "{1:u32} < {bits} ? {0} << {1:u32} : 0",
+    "shr": "{1:u32} < {bits} ? {0} >> {1:u32} : -({0} < 0)",
+    "shf.l.wrap": "((u64){1} << 32 | {0}) << {2} % 32 >> 32",
+    "shf.r.wrap": "((u64){1} << 32 | {0}) >> {2} % 32",
+    "bfe": "extract_bits({0}, {1:u8}, {2:u8}, {signed})",
+    "bfi": "insert_bits({0}, {1}, {2:u8}, {3:u8})",
+    "prmt": "permute_bytes((u64){1} << 32 | {0}, {2})",
+    "setp.ne": "{0} != {1}",
+}
+
+FLOAT = _ANY_TYPE | {
+    "mul": "{0} * {1}",
+    "fma": "fma({0}, {1}, {2})",
+    "div": "{0} / {1}",
+    "div.full": "divide_by_reciprocal({0}, {1})",
+    "rcp": "1 / {0}",
+    "sqrt": "sqrt({0})",
+    "rsqrt": "1 / sqrt((f64){0})",
+    "ex2": "exp2({0})",
+    "lg2": "log2({0})",
+    "tanh": "tanh({0})",
+    "abs": "fabs({0})",
+    "copysign": "copysign({1}, {0})",
+    "min": "fmin({0}, {1})",
+    "max": "fmax({0}, {1})",
+    "min.NaN": "isunordered({0}, {1}) ? NAN : fmin({0}, {1})",
+    "max.NaN": "isunordered({0}, {1}) ? NAN : fmax({0}, {1})",
+    "cvt.sat": "fmin(fmax({0}, 0), 1)",
+    "cvt.rni": "rint({0})",
+    "cvt.rzi": "trunc({0})",
+    "cvt.rmi": "floor({0})",
+    "cvt.rpi": "ceil({0})",
+    "setp.ne": "islessgreater({0}, {1})",
+    "setp.equ": "!islessgreater({0}, {1})",
+    "setp.neu": "{0} != {1}",
+    "setp.ltu": "!({0} >= {1})",
+    "setp.leu": "!({0} > {1})",
+    "setp.gtu": "!({0} <= {1})",
+    "setp.geu": "!({0} < {1})",
+    "setp.nan": "isunordered({0}, {1})",
+    "setp.num": "!isunordered({0}, {1})",
+}
