@@ -4,7 +4,7 @@ TORCH := torch==2.13.0
 BIN := .venv/bin
 PYTEST := -m pytest -n 2 --dist loadgroup
 
-.PHONY: demo test lint test-versions test-teeth bench gpu
+.PHONY: demo test lint test-triton test-versions test-teeth bench gpu
 
 demo: .venv/demo
 	$(BIN)/python examples/digits.py
@@ -16,6 +16,13 @@ lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The CUDA plan without a GPU: Triton compiles the real kernels, and their PTX runs on the CPU.
+SIMULATED := tests/gpu_simulation tests/runtime tests/functional/test_precision.py
+SIMULATED += tests/optimizer/test_maths.py tests/optimizer/test_rules.py
+test-triton: .venv-triton/ready
+	.venv-triton/bin/python $(PYTEST) --simulate-gpu=90 $(SIMULATED)
+	.venv-triton/bin/python $(PYTEST) --simulate-gpu=80 tests/gpu_simulation
 
 # The oldest torch that is supported and the newest release, which fuse differently.
 test-versions: .venv/dev
@@ -35,7 +42,7 @@ bench: .venv/dev
 
 # This uses $(PYTHON) as it is, since a CUDA build of torch depends on the machine.
 gpu:
-	$(PYTHON) -m pytest -n 12 -m cuda tests/engine tests/functional tests/optimizer tests/explain/test_report.py
+	$(PYTHON) -m pytest -n 12 -m cuda tests/kernels tests/runtime tests/functional tests/optimizer tests/explain/test_report.py
 	$(PYTHON) -m bench --device cuda
 
 .venv/demo: pyproject.toml
@@ -45,4 +52,10 @@ gpu:
 
 .venv/dev: .venv/demo requirements-dev.txt
 	$(BIN)/pip install --quiet $(TORCH) -r requirements-dev.txt
+	touch $@
+
+# Triton needs a CUDA build of torch, of several gigabytes.
+.venv-triton/ready: .venv/dev
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-triton
+	$(BIN)/uv pip install --quiet --python .venv-triton $(TORCH) -r requirements-dev.txt -e .
 	touch $@

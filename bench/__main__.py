@@ -8,7 +8,18 @@ from pathlib import Path
 
 import torch
 
-from bench import charts, interfaces, memory, sharded, stacks, startup, steps, training
+from bench import (
+    changes,
+    charts,
+    interfaces,
+    memory,
+    rules,
+    sharded,
+    stacks,
+    startup,
+    steps,
+    training,
+)
 
 ANYWHERE = (
     steps.step,
@@ -17,6 +28,10 @@ ANYWHERE = (
     steps.eager,
     steps.growth,
     steps.compiled_peer,
+    rules.rules,
+    changes.experts,
+    changes.one_change,
+    changes.new_state,
     startup.startup,
 )
 ANYWHERE += interfaces.compiled_step, interfaces.pure

@@ -17,8 +17,8 @@ def memory(device):
             run.step()
         events = trace.profiler.kineto_results.events()
         allocated = sum(max(0, x.nbytes()) for x in events if x.name() == "[memory]")
-        calls, live = run.optimizer._engine.binding.plan.calls, [True] * len(run.params)
-        tables = 2 * sum(len(x.tiles.table(live, torch.get_num_threads())[0]) for x in calls)
+        batches = run.optimizer._engine.tracker.plan.batches
+        tables = sum(8 * len(batch.table.numbers) for batch in batches)
         size = sum(map(torch.Tensor.numel, run.params)) * 4
         yield {
             "workload": name,

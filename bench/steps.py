@@ -51,7 +51,7 @@ def _against_rivals(shapes, probe, turn):
     rivals = {key: partial(Run, make, shapes, "cpu") for key, make in RIVALS.items()}
     runs = in_turn({"ours": partial(checked, ours, shapes, "cpu"), **rivals}, turn)
     ms = interleave({key: run.cycle for key, run in runs.items()} | probe, seconds=2)
-    calls = len(runs["ours"].optimizer._engine.binding.plan.calls)
+    calls = len(runs["ours"].optimizer._engine.tracker.plan.batches)
     return ms | {"peer": min(ms[key] for key in PEERS), "calls": calls}
 
 

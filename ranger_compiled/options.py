@@ -1,129 +1,149 @@
-"""Ranger's hyperparameters: their defaults, and what values they may take."""
+"""A rule's hyperparameters as users give them, and what values they may take."""
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping
-from itertools import compress
+from collections.abc import Callable, Mapping
+from itertools import compress, count
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ranger_compiled.ir import lower
+from ranger_compiled.ir import Rule, spec
+
+_STORAGE = {"state_dtype": None, "seed": 0}  # every rule has these beside its own
+_NEVER_TENSORS = "k", "n_sma_threshold", *_STORAGE
+_RHO_INF = spec.RANGER.program.scalars(spec.rho_inf, inputs=[spec.beta2])
 
 
 class Options(NamedTuple):
-    """One group's hyperparameters. `betas` is split in two, as the spec has it."""
+    """One group's checked hyperparameters."""
 
-    lr: float | Tensor = 1e-3
-    alpha: float | Tensor = 0.5
-    k: int = 6
-    n_sma_threshold: float = 5
-    degenerated_to_sgd: bool = False
-    weight_decay: float | Tensor = 0.0
-    weight_decouple: bool = True
-    fixed_decay: bool = False
-    use_gc: bool = True
-    gc_conv_only: bool = False
-    eps: float | Tensor = 1e-5
-    maximize: bool = False
-    state_dtype: torch.dtype | None = None
-    seed: int = 0
-    beta1: float | Tensor = 0.95
-    beta2: float | Tensor = 0.999
-    device: torch.device | None = None  # where the options that are tensors live
+    of_rule: tuple[Any, ...]  # in the order of `rule.options`
+    state_dtype: torch.dtype | None
+    seed: int
+    static: tuple[Any, ...]  # the flags, then `state_dtype`: what a leaf's layout depends on
+    device: torch.device | None  # where the options that are tensors live
 
-    def group(self) -> dict[str, Any]:
-        """Return the options as `param_groups` holds them."""
-        *values, beta1, beta2, _ = self
-        return {**dict(zip(_NAMES, values, strict=True)), "betas": (beta1, beta2)}
+    @property
+    def flags(self) -> tuple[bool, ...]:
+        return self.static[:-1]
 
 
-_NAMES = Options._fields[:-3]
-_DEFAULT = Options()
-DEFAULTS = _DEFAULT.group()
+class _Range(NamedTuple):
+    convert: Callable[[Any], Any]
+    holds: Callable[[Any], bool]
+    wanted: str
 
-# The options that may be tensors, and that schedulers change.
-REAL = ("lr", "beta1", "beta2", "alpha", "weight_decay", "eps")
 
-_NON_NEGATIVE = (float, lambda x: 0 <= x < math.inf, "a finite number, 0 or more")
-_BETA = (float, lambda x: 0 <= x < 1, "a number in [0, 1)")
-_FLAG = (bool, lambda x: x in (0, 1), "True or False")
-_RULES: dict[str, tuple[Callable[[Any], Any], Callable[[Any], bool], str]] = {
-    # torch's linear schedules end a little below 0, so only `parse` refuses a negative rate.
-    "lr": (float, lambda x: -math.inf < x < math.inf, "a finite number"),
+_FINITE = _Range(float, lambda x: -math.inf < x < math.inf, "a finite number")
+_NON_NEGATIVE = _Range(float, lambda x: 0 <= x < math.inf, "a finite number, 0 or more")
+_BETA = _Range(float, lambda x: 0 <= x < 1, "a number in [0, 1)")
+_FLAG = _Range(bool, lambda x: x in (0, 1), "True or False")
+# torch's linear schedules end a little below 0, so only `parse` refuses a negative `lr`.
+_RANGES = {
     "eps": _NON_NEGATIVE,
     "weight_decay": _NON_NEGATIVE,
     "beta1": _BETA,
     "beta2": _BETA,
-    "alpha": (float, lambda x: 0 <= x <= 1, "a number in [0, 1]"),
-    "k": (int, lambda x: 1 <= x < 2**53 and x % 1 == 0, "a whole number, 1 or more"),
-    "seed": (int, lambda x: 0 <= x < 2**63 and x % 1 == 0, "a whole number in [0, 2**63)"),
-    "n_sma_threshold": (float, lambda x: 4 <= x < math.inf, "4 or more, where r_t is real"),
+    "alpha": _Range(float, lambda x: 0 <= x <= 1, "a number in [0, 1]"),
+    "k": _Range(int, lambda x: 1 <= x < 2**53 and x % 1 == 0, "a whole number, 1 or more"),
+    "seed": _Range(int, lambda x: 0 <= x < 2**63 and x % 1 == 0, "a whole number in [0, 2**63)"),
+    "n_sma_threshold": _Range(float, lambda x: 4 <= x < math.inf, "4 or more, where r_t is real"),
 }
 
-_get = operator.itemgetter(*_NAMES)
-for_schedule = operator.attrgetter(*lower.OPTIONS)  # the lowered schedule's arguments
+
+def check_rule(rule: Any) -> None:
+    if not isinstance(rule, Rule):
+        raise TypeError(f"rule must be a Rule, such as spec.RANGER.edit(...), but is {rule!r}")
 
 
-def _checked(name: str, value: Any) -> Any:
+def names(rule: Rule) -> tuple[str, ...]:
+    """Return the options' names, with `betas` split in two, as the spec has it."""
+    return (*rule.program.options, *_STORAGE)
+
+
+def real_names(rule: Rule) -> list[str]:
+    """Return the options that may be tensors."""
+    return [x for x in rule.program.options if x not in rule.flags and x not in _NEVER_TENSORS]
+
+
+def as_group(named: Mapping[str, Any]) -> dict[str, Any]:
+    """Return options as `param_groups` holds them."""
+    group = {name: value for name, value in named.items() if name not in ("beta1", "beta2")}
+    group["betas"] = named["beta1"], named["beta2"]
+    return group
+
+
+def _pair(betas: Any) -> tuple[Any, Any]:
+    try:
+        beta1, beta2 = betas
+    except (TypeError, ValueError):
+        raise ValueError(f"betas must be two numbers, but is {betas!r}") from None
+    return beta1, beta2
+
+
+def defaults(rule: Rule) -> dict[str, Any]:
+    return as_group({**rule.program.options, **_STORAGE})
+
+
+def group_of(rule: Rule, options: Options) -> dict[str, Any]:
+    return as_group(
+        dict(zip(names(rule), (*options.of_rule, options.state_dtype, options.seed), strict=True))
+    )
+
+
+def _checked(rule: Rule, name: str, value: Any) -> Any:
     if name == "state_dtype":
         if value in (None, torch.bfloat16):
             return value
         raise ValueError(f"state_dtype must be None or torch.bfloat16, but is {value!r}")
-    convert, holds, wanted = _RULES.get(name, _FLAG)
-    if isinstance(value, Tensor) and name in REAL and value.numel() == 1:
+    if isinstance(value, Tensor) and value.numel() == 1 and name in real_names(rule):
         return value  # reading it would stall a device or break a trace
+    allowed = _FLAG if name in rule.flags else _RANGES.get(name, _FINITE)
     try:
         number = float(value) if isinstance(value, str) else value  # YAML reads 1e-3 as text
-        if holds(number):
-            return convert(number)
+        if allowed.holds(number):
+            return allowed.convert(number)
     except (TypeError, ValueError, RuntimeError):
         pass
     label = {"beta1": "betas[0]", "beta2": "betas[1]"}.get(name, name)
-    raise ValueError(f"{label} must be {wanted}, but is {value!r}")
+    raise ValueError(f"{label} must be {allowed.wanted}, but is {value!r}")
 
 
-def _values(group: Mapping[str, Any], named: Iterable[Any]) -> tuple[Any, ...]:
-    try:
-        beta1, beta2 = group["betas"]
-    except (TypeError, ValueError):
-        raise ValueError(f"betas must be two numbers, but is {group['betas']!r}") from None
-    return (*named, beta1, beta2)
-
-
-def _replaced(options: Options, changes: Iterable[tuple[int, Any]]) -> Options:
-    """Return `options`, which hold no tensor, with a checked value at each place in `changes`."""
-    fields: list[Any] = [*options]
-    for place, value in changes:
-        fields[place] = value = _checked(Options._fields[place], value)
-        if fields[-1] is None and isinstance(value, Tensor):
-            fields[-1] = value.device
-    options = Options(*fields)
-    if not options.degenerated_to_sgd and not isinstance(options.beta2, Tensor):
-        rho_inf = lower.rho_inf(options.beta2)
-        if rho_inf <= options.n_sma_threshold:
+def _options(rule: Rule, named: dict[str, Any], device: torch.device | None) -> Options:
+    """Gather values that were each checked, and check that they agree."""
+    beta2, threshold = named["beta2"], named["n_sma_threshold"]
+    if not named["degenerated_to_sgd"] and not isinstance(beta2, Tensor):
+        (rho_inf,) = _RHO_INF.on_floats(beta2)
+        if rho_inf <= threshold:
             raise ValueError(
-                f"betas[1]={options.beta2} gives rho_inf={rho_inf:.4g}, which never passes "
-                f"n_sma_threshold={options.n_sma_threshold:g}, so no step would be taken. "
+                f"betas[1]={beta2} gives rho_inf={rho_inf:.4g}, which never passes "
+                f"n_sma_threshold={threshold:g}, so no step would be taken. "
                 "Raise betas[1], or set degenerated_to_sgd=True."
             )
-    return options
+    static = (*[named[flag] for flag in rule.flags], named["state_dtype"])
+    *of_rule, state_dtype, seed = named.values()
+    return Options(tuple(of_rule), state_dtype, seed, static, device)
 
 
-def parse(given: Mapping[str, Any]) -> Options:
+def parse(rule: Rule, given: Mapping[str, Any]) -> Options:
     """Check keyword arguments and fill in the defaults. Tensors stay tensors."""
+    check_rule(rule)
+    known = defaults(rule)
     for name in given:
-        if name not in DEFAULTS:
-            raise TypeError(f"Ranger has no option {name!r}. It has: {', '.join(DEFAULTS)}")
-    group = {**DEFAULTS, **given}
-    options = _replaced(_DEFAULT, enumerate(_values(group, [group[name] for name in _NAMES])))
-    if not isinstance(options.lr, Tensor) and options.lr < 0:
-        raise ValueError(f"lr must be 0 or more, but is {options.lr}")
-    return options
+        if name not in known:
+            raise TypeError(f"Ranger has no option {name!r}. It has: {', '.join(known)}")
+    group = {**known, **given}
+    group["beta1"], group["beta2"] = _pair(group["betas"])
+    named = {name: _checked(rule, name, group[name]) for name in names(rule)}
+    if not isinstance(named["lr"], Tensor) and named["lr"] < 0:
+        raise ValueError(f"lr must be 0 or more, but is {named['lr']}")
+    devices = [x.device for x in named.values() if isinstance(x, Tensor)]
+    return _options(rule, named, devices[0] if devices else None)
 
 
-def plain(group: Mapping[str, Any]) -> dict[str, Any]:
+def plain(rule: Rule, group: Mapping[str, Any]) -> dict[str, Any]:
     """Return a group's options as Python values, unchecked. It waits for any that a GPU holds."""
 
     def value(x: Any) -> Any:
@@ -131,20 +151,34 @@ def plain(group: Mapping[str, Any]) -> dict[str, Any]:
             return tuple(map(value, x))
         return x.item() if hasattr(x, "item") else x
 
-    return {name: value(group[name]) for name in DEFAULTS}
+    return {name: value(group[name]) for name in defaults(rule)}
 
 
-def read(group: Mapping[str, Any], last: Options = _DEFAULT) -> Options:
-    """Check a parameter group as it stands now. Tensors on the CPU become numbers.
+class Reader:
+    """Checks a parameter group as it stands at each step. Tensors on the CPU become numbers."""
 
-    What it shares with `last`, any earlier result, is not checked again.
-    """
-    values = _values(group, _get(group))
-    if all(map(operator.is_, values, last)):
-        return last
-    last = last if last.device is None else _DEFAULT
-    changes = compress(enumerate(values), map(operator.is_not, values, last))
-    return _replaced(last, [(i, x.item() if _is_readable(x) else x) for i, x in changes])
+    def __init__(self, rule: Rule) -> None:
+        self._rule, self._get = rule, operator.itemgetter(*defaults(rule))  # `betas` is last
+        self._names = [*list(defaults(rule))[:-1], "beta1", "beta2"]
+        self._named: dict[str, Any] = dict.fromkeys(names(rule))
+        self._checked: list[Any] = [NotImplemented] * len(self._names)
+        self._last: Options
+
+    def read(self, group: Mapping[str, Any]) -> Options:
+        """Check again only what has changed since the last call."""
+        *values, betas = self._get(group)
+        values += _pair(betas)
+        if all(map(operator.is_, values, self._checked)):
+            return self._last
+        named, device = dict(self._named), None
+        for i in compress(count(), map(operator.is_not, values, self._checked)):
+            x = values[i].item() if _is_readable(values[i]) else values[i]
+            values[i] = named[self._names[i]] = _checked(self._rule, self._names[i], x)
+            if isinstance(x, Tensor):
+                values[i], device = NotImplemented, x.device  # so that it is found again
+        self._last = _options(self._rule, named, device)
+        self._named, self._checked = named, values
+        return self._last
 
 
 def _is_readable(x: Any) -> bool:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 SPEC = "ranger_compiled/ir/spec.py"
-STAGES = {"SCHEDULE", "ROW_MEAN", "UPDATE", "NEEDED_WHEN"}
+STAGES = {"SCHEDULE", "ROW_SUM", "ROW_MEAN", "UPDATE"}
 OPERATORS = {
     ast.Add: ast.Sub,
     ast.Sub: ast.Add,
@@ -19,7 +19,8 @@ OPERATORS = {
     ast.Pow: ast.Mult,
 }
 OPERATORS |= {ast.BitAnd: ast.BitOr, ast.BitOr: ast.BitAnd, ast.GtE: ast.Gt, ast.Gt: ast.GtE}
-TESTS = "tests/ir", "tests/optimizer/test_maths.py", "-k", "not compiled"
+TESTS = "tests/ir/test_spec.py", "tests/ir/test_lower.py"
+TESTS += "tests/optimizer/test_maths.py", "-k", "not compiled"
 
 
 def broken(node):

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from ranger_compiled.explain import cli, formulas
+from ranger_compiled.ir import spec
 from tests.training import ROOT, python
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -38,15 +39,15 @@ def test_commands_run(tmp_path, monkeypatch, capsys):
 
 def test_the_formulas_are_those_of_the_spec():
     ((_, _, shown),) = blocks(ROOT / "docs/algorithm.md", "math")
-    assert shown == formulas.latex(), "paste in `ranger-compiled explain --stage spec --latex`"
+    assert shown == formulas.latex(spec.RANGER), (
+        "paste in `ranger-compiled explain --stage spec --latex`"
+    )
 
 
 @pytest.mark.parametrize("block", blocks(ROOT / "docs/walkthrough.md", "text"), ids=lambda x: x[1])
 def test_excerpts_are_real(block, capsys):
     def unnumbered(text):  # the numbers in generated names differ between versions of torch
-        return {
-            re.sub(r"(tmp|fixed|s|_|%|ptr)\d+", r"\1", line.strip()) for line in text.splitlines()
-        }
+        return {re.sub(r"(tmp|s|_|%|buf)\d+", r"\1", line.strip()) for line in text.splitlines()}
 
     _, stage, excerpt = block
     cli.main(["explain", "--shape", "768x3072", "--stage", *stage.split()])

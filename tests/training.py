@@ -57,6 +57,13 @@ def snapshot(optimizer):
     ]
 
 
+def joined(states):
+    """Add each residual to its weights. Only the sum is determined: a last bit can tip a rounding."""
+    for state in states:
+        state["param"] = state["param"] + state.pop("residual", 0)
+    return states
+
+
 def assert_same(*pair, tolerance=0.0):
     """Compare optimizers or snapshots, bit for bit unless there is a tolerance."""
     actual, expected = (x if isinstance(x, list) else snapshot(x) for x in pair)

@@ -10,6 +10,7 @@ import torch
 from ranger_compiled import Ranger, options
 from ranger_compiled.explain import formulas
 from ranger_compiled.explain.mlir import export_mlir
+from ranger_compiled.ir import spec
 
 _DTYPES = "float32", "float64", "bfloat16", "float16", "complex64", "complex128"
 
@@ -31,9 +32,9 @@ def _explain(arguments: argparse.Namespace) -> None:
     if arguments.latex and stage != "spec":
         raise ValueError("--latex goes with --stage spec")
     if stage == "spec":
-        return print(formulas.latex() if arguments.latex else formulas.text(), end="")
+        return print((formulas.latex if arguments.latex else formulas.text)(spec.RANGER), end="")
     if stage == "python":
-        return print(formulas.python(), end="")
+        return print(formulas.python(spec.RANGER), end="")
     if arguments.shape is None:
         raise ValueError(f"--stage {stage} needs a --shape, such as 768x3072")
     if stage == "mlir":
@@ -46,16 +47,16 @@ def _explain(arguments: argparse.Namespace) -> None:
         raise ValueError(f"there is no kernel to show, because it runs {report.eager[0]}")
     for kernel in report.kernels:
         print(f"# {kernel.name}: {kernel.variant}")
-        print(kernel.graph if stage == "graph" else kernel.source)
+        print({"graph": kernel.graph, "kernel": kernel.source, "code": kernel.code}[stage])
 
 
 def _schedule(arguments: argparse.Namespace) -> None:
     given = {"betas": (0, arguments.beta2), "n_sma_threshold": arguments.threshold}
-    settings = options.parse({**given, "degenerated_to_sgd": True})
+    settings = options.parse(spec.RANGER, {**given, "degenerated_to_sgd": True})
     first = formulas.first_rectified_step(settings)
     last = max(12, 2 * (first or 0), round(10 / (1 - arguments.beta2)))
     if arguments.plot:
-        _plot(arguments.plot, settings, last)
+        _plot(arguments, settings, last)
     decades = (n * 10**power for power in range(1, 20) for n in (1, 2, 5))
     print(f"{'t':>10} {'rho_t':>14} {'r_t':>10}")
     for t in sorted({*range(1, 11), first or 1, *(t for t in decades if t <= last)}):
@@ -64,7 +65,7 @@ def _schedule(arguments: argparse.Namespace) -> None:
     print(f"The first rectified step is {first}." if first else "No step is ever rectified.")
 
 
-def _plot(path: str, settings: options.Options, last: int) -> None:
+def _plot(arguments: argparse.Namespace, settings: options.Options, last: int) -> None:
     try:
         from matplotlib.figure import Figure
     except ModuleNotFoundError as error:
@@ -74,12 +75,12 @@ def _plot(path: str, settings: options.Options, last: int) -> None:
     figure = Figure(figsize=(7, 5), layout="constrained")
     top, bottom = figure.subplots(2, sharex=True)
     top.loglog(steps, rho_t)
-    top.axhline(settings.n_sma_threshold, color="grey", linestyle="--", label="threshold")
-    top.set(ylabel="$\\rho_t$", title=f"Ranger's implicit warm-up, $\\beta_2$ = {settings.beta2}")
+    top.axhline(arguments.threshold, color="grey", linestyle="--", label="threshold")
+    top.set(ylabel="$\\rho_t$", title=f"Ranger's implicit warm-up, $\\beta_2$ = {arguments.beta2}")
     top.legend()
     bottom.plot(steps, [r or 0 for r in r_t])
     bottom.set(xlabel="step", ylabel="$r_t$ (multiplies lr)")
-    figure.savefig(path)
+    figure.savefig(arguments.plot)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -88,7 +89,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     commands = parser.add_subparsers(required=True, metavar="{explain,schedule}")
     explain = commands.add_parser("explain", help="print one stage of the update")
     explain.add_argument(
-        "--stage", required=True, choices=("spec", "python", "graph", "kernel", "mlir")
+        "--stage", required=True, choices=("spec", "python", "graph", "kernel", "code", "mlir")
     )
     explain.add_argument("--shape", type=_shape, help="the parameter's shape, such as 768x3072")
     explain.add_argument("--dtype", choices=_DTYPES, default="float32")
@@ -97,8 +98,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     explain.add_argument("--dialect", choices=("torch", "linalg"), default="torch", help="for mlir")
     explain.set_defaults(run=_explain)
     schedule = commands.add_parser("schedule", help="tabulate the implicit warm-up")
-    schedule.add_argument("--beta2", type=float, default=options.DEFAULTS["betas"][1])
-    schedule.add_argument("--threshold", type=float, default=options.DEFAULTS["n_sma_threshold"])
+    schedule.add_argument("--beta2", type=float, default=spec.DEFAULTS["beta2"])
+    schedule.add_argument("--threshold", type=float, default=spec.DEFAULTS["n_sma_threshold"])
     schedule.add_argument("--plot", metavar="FILE", help="also draw it, as .png, .svg or .pdf")
     schedule.set_defaults(run=_schedule)
     arguments = parser.parse_args(argv)

@@ -1,14 +1,17 @@
-"""The spec as text and as LaTeX, the Python lowered from it, and its schedule in numbers."""
+"""A rule as text and as LaTeX, the Python lowered from it, and its schedule in numbers."""
 
 import bisect
+import functools
 import inspect
+import re
 
 import sympy
+from sympy.core.alphabets import greeks
 
-from ranger_compiled.ir import lower, spec
-from ranger_compiled.options import Options, for_schedule
+from ranger_compiled.ir import Rule, spec
+from ranger_compiled.ir.lower import Scalars
+from ranger_compiled.options import Options
 
-STAGES = {"Schedule": spec.SCHEDULE, "Row mean": spec.ROW_MEAN, "Update": spec.UPDATE}
 _TYPESET = {
     spec.lr: r"\eta",
     spec.eps: r"\varepsilon",
@@ -18,45 +21,50 @@ _TYPESET = {
     spec.g_bar: r"\bar{g}",
     spec.theta_fast: r"\tilde\theta",
 }
-_WORDS = (
-    "bias1 bias2 rectified step_size sign decay l2 first sync scale row_sum row_width maximize "
-    "n_sma_threshold degenerated_to_sgd weight_decouple fixed_decay"
-)
-
-_rectification = lower.scalars(spec.rho_t, spec.rectified, spec.r_t)
+# Names that sympy typesets well: a Greek or a Latin letter, with at most a short index.
+_LETTER = re.compile(rf"([a-zA-Z]|{'|'.join(greeks)})(_\w|(?<=\w\w)\d)?", re.ASCII)
 
 
-def text() -> str:
-    """Return the spec, one equation to a line."""
-    blocks = [
-        "\n".join([f"# {title}", *(f"{symbol} = {value}" for symbol, value in stage.items())])
-        for title, stage in STAGES.items()
-    ]
-    return "\n\n".join(blocks) + "\n"
+def text(rule: Rule) -> str:
+    """Return the rule, one equation to a line."""
+    return f"{rule}\n"
 
 
-def latex() -> str:
-    """Return the spec as one `aligned` environment."""
-    known = (x for x in vars(spec).values() if isinstance(x, sympy.Symbol))
-    names = {x: rf"\mathrm{{{x}}}".replace("_", r"\_") for x in known if x.name in _WORDS.split()}
+def _upright(name: str) -> str:
+    """Typeset a name as a word. Whatever it holds stays text."""
+    return rf"\mathrm{{{re.sub(r'[^A-Za-z0-9]', '_', name)}}}".replace("_", r"\_")
+
+
+def latex(rule: Rule) -> str:
+    """Return the rule as one `aligned` environment."""
+    known = {x for pair in rule.equations.items() for side in pair for x in side.free_symbols}
+    names = {x: _upright(x.name) for x in known if not _LETTER.fullmatch(x.name)}
 
     def typeset(x: sympy.Basic) -> str:
         shown = sympy.latex(x, symbol_names=names | _TYPESET, mul_symbol=r"\,")
-        return f"({shown})" if isinstance(x, sympy.Eq | sympy.And) else shown
+        return f"({shown})" if isinstance(x, sympy.Rel | sympy.And | sympy.Or) else shown
 
-    equations = (equation for stage in STAGES.values() for equation in stage.items())
-    lines = [f"{typeset(symbol)} &= {typeset(value)}" for symbol, value in equations]
+    lines = [f"{typeset(symbol)} &= {typeset(value)}" for symbol, value in rule.equations.items()]
     return "\\begin{aligned}\n" + " \\\\\n".join(lines) + "\n\\end{aligned}\n"
 
 
-def python() -> str:
-    """Return the source of the functions that were lowered from the spec."""
-    return "\n\n".join(map(inspect.getsource, (lower.schedule, lower.row_mean, lower.update)))
+def python(rule: Rule) -> str:
+    """Return the source of the functions that were lowered from the rule."""
+    program = rule.program
+    parts = [x for sweep in program.sweeps for x in (sweep.rows, sweep.elements)]
+    functions = [x.call for x in (*parts, program.next_single) if x.outputs]
+    functions = [program.schedule.on_floats, program.describe.on_floats, *functions]
+    return "\n\n".join(map(inspect.getsource, functions))
+
+
+@functools.cache
+def _rectification() -> Scalars:
+    return spec.RANGER.program.scalars(spec.rho_t, spec.rectified, spec.r_t)
 
 
 def rectification(t: int, options: Options) -> tuple[float, float | None]:
-    """Return ρ_t, and r_t if step `t` is rectified."""
-    rho_t, rectified, r_t = _rectification(t, *for_schedule(options))
+    """Return Ranger's ρ_t, and r_t if step `t` is rectified."""
+    rho_t, rectified, r_t = _rectification()(t, *options.of_rule[: len(spec.RANGER.options)])
     return rho_t, r_t if rectified else None
 
 

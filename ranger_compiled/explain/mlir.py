@@ -8,14 +8,15 @@ from torch import Tensor
 
 from ranger_compiled import functional, options
 from ranger_compiled.functional import precision
+from ranger_compiled.ir import Rule, spec
 
 _OUTPUT_TYPES = {"torch": "torch", "linalg": "linalg-on-tensors"}
 
 
 class _Step(torch.nn.Module):
-    def __init__(self, buffers: Sequence[str], hyperparameters: dict[str, Any]) -> None:
+    def __init__(self, rule: Rule, buffers: Sequence[str], hyperparameters: dict[str, Any]) -> None:
         super().__init__()
-        self.names, self.hyperparameters = ("step", *buffers), hyperparameters
+        self.names, self.hyperparameters = ("step", *buffers), {"rule": rule, **hyperparameters}
 
     def forward(
         self, param: Tensor, grad: Tensor, lr: Tensor, state: list[Tensor]
@@ -29,19 +30,23 @@ def export_mlir(
     shape: Sequence[int | None],
     dtype: torch.dtype = torch.float32,
     dialect: str = "torch",
+    *,
+    rule: Rule = spec.RANGER,
     **hyperparameters: Any,
 ) -> str:
     """Return one parameter's whole step as MLIR text. It needs the `mlir` extra.
 
     The module's function is `step(param, grad, lr, step, exp_avg, exp_avg_sq, slow_buffer)`, and
     it returns `(param, step, exp_avg, exp_avg_sq, slow_buffer)`. `lr` is a float64 scalar and
-    `step` an int64 scalar that starts at 0. For 16-bit weights, `residual` ends both lists.
+    `step` an int64 scalar that starts at 0. A rule's own buffers follow in both lists, and then for
+    16-bit weights `residual`.
 
     Args:
         shape: the parameter's shape. None makes a dimension dynamic.
         dtype: the parameter's dtype, a real one.
         dialect: "torch" or "linalg".
-        **hyperparameters: those of `Ranger`, except `lr`. They become constants.
+        rule: the equations to export.
+        **hyperparameters: those of `Ranger` and of the rule, except `lr`. They become constants.
     """
     if dialect not in _OUTPUT_TYPES:
         raise ValueError(f"dialect must be 'torch' or 'linalg', but is {dialect!r}")
@@ -53,7 +58,8 @@ def export_mlir(
         )
     if "lr" in hyperparameters:
         raise TypeError("lr is an input of the exported function: pass it at each call instead")
-    buffers = precision.state_dtypes(dtype, options.parse(hyperparameters).state_dtype)
+    state_dtype = options.parse(rule, hyperparameters).state_dtype
+    buffers = precision.state_dtypes(rule, dtype, state_dtype)
     if dtype.is_complex:
         raise TypeError(f"export_mlir needs a real dtype, but got {dtype}")
     try:
@@ -63,14 +69,15 @@ def export_mlir(
             "MLIR export needs the mlir extra: pip install torch-mlir"
         ) from error
 
-    def example(dtype: torch.dtype) -> Tensor:
+    def example() -> Tensor:
         return torch.empty([3 + i if n is None else n for i, n in enumerate(shape)], dtype=dtype)
 
     dynamic = {i: torch.export.Dim(f"size{i}") for i, n in enumerate(shape) if n is None}
-    state = [torch.zeros((), dtype=torch.int64), *map(example, buffers.values())]
+    state = functional.init(example(), state_dtype=state_dtype, rule=rule)
+    sizes = [dynamic if x.ndim else None for x in state.values()]
     program = torch.export.export(
-        _Step(list(buffers), hyperparameters),
-        (example(dtype), example(dtype), torch.ones((), dtype=torch.float64), state),
-        dynamic_shapes=(dynamic, dynamic, None, [None, *[dynamic] * len(buffers)]),
+        _Step(rule, list(buffers), hyperparameters),
+        (example(), example(), torch.ones((), dtype=torch.float64), list(state.values())),
+        dynamic_shapes=(dynamic, dynamic, None, sizes),
     )
     return str(fx.export_and_import(program, output_type=_OUTPUT_TYPES[dialect], func_name="step"))

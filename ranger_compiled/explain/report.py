@@ -2,30 +2,28 @@
 
 import html
 import os
-import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ranger_compiled import options
-from ranger_compiled.engine import inputs, sharding
-from ranger_compiled.engine.kernel import Kernel
-from ranger_compiled.engine.plan import Leaf, Plan
 from ranger_compiled.explain import formulas
 from ranger_compiled.functional import precision
-from ranger_compiled.ir import lower
+from ranger_compiled.ir import Rule, spec
+from ranger_compiled.kernels.kernel import Kernel
+from ranger_compiled.runtime import inputs, layout, memory, sharding
 
 _HEADINGS = (
     "kernel",
     "runs",
     "dtype",
     "device",
-    "GC",
+    "by rows",
     "calls",
     "passes",
     "temporaries",
@@ -42,44 +40,61 @@ class KernelReport:
     variant: str  # what it is specialised to
     parameters: tuple[str, ...]
     graph: str  # the FX graph that Inductor was given
-    source: str  # the C++ or Triton that runs, in its Python wrapper
-
-    @property
-    def temporaries(self) -> dict[str, int]:
-        """Count the buffers that the source allocates, as "per row" or "full-size"."""
-        width = re.findall(r"(s\d+) = units\b", self.source)[0]
-        sizes = re.findall(r"= empty_strided\w*\(\((.*?)\), \(", self.source)
-        sizes = [size for size in sizes if size != "0,"]  # `ragged` leaves empty ones
-        full = sum(bool(re.search(rf"\b{width}\b", size)) for size in sizes)
-        return {kind: n for kind, n in (("per row", len(sizes) - full), ("full-size", full)) if n}
+    code: str  # the C++ or Triton that runs
+    source: str  # the same, as the Python module that is loaded
+    suffix: str  # of a file of the code
+    temporaries: dict[str, int]  # how many numbers it keeps "per tile"
 
 
-def _slots(
-    param: Tensor, state: Mapping[str, Any], settings: options.Options, label: str
+class _Leaf(NamedTuple):
+    name: str
+    layout: layout.Layout
+    is_staged: bool
+    k: int
+
+
+def _tensors(
+    rule: Rule, param: Tensor, state: Mapping[str, Any], settings: options.Options, label: str
 ) -> dict[str, Tensor]:
-    """Return a parameter's tensors as the next step will find them, without allocating any."""
+    """Return a leaf's tensors as the next step will find them, without allocating any."""
     local = sharding.local(param)
-    slots = {"grad": local if param.grad is None else sharding.local(param.grad), "param": local}
-    inputs.check_tensors(slots, label)
-    for name, dtype in precision.state_dtypes(param.dtype, settings.state_dtype).items():
-        like = sharding.local(state.get(name, local))
-        ready = name in state and like.dtype == dtype
-        slots[name] = like if ready else torch.empty_like(like, dtype=dtype, device="meta")
-    return slots
+    tensors = {"grad": local if param.grad is None else sharding.local(param.grad), "param": local}
+    inputs.check_tensors(tensors, label)
+    for slot, dtype in precision.state_dtypes(rule, param.dtype, settings.state_dtype).items():
+        if slot not in rule.program.single:
+            like = sharding.local(state.get(slot, local))
+            ready = slot in state and like.dtype == dtype
+            tensors[slot] = like if ready else torch.empty_like(like, dtype=dtype, device="meta")
+    return tensors
 
 
-def _bytes_per_element(leaf: Leaf, k: int) -> float:
+def _passes(one: layout.Layout) -> list[list[str]]:
+    """Return the slots that each read-only pass over memory reads."""
+    program, slots = one.variant.rule.program, one.variant.slots
+    return [
+        [slot for slot in slots if program.symbols.get(slot, "theta") in sweep.elements.inputs]
+        for sweep in program.sweeps[:-1]
+        if not sweep.is_over_rows or one.variant.rows != "whole"
+    ]
+
+
+def bytes_per_element(one: layout.Layout, k: int) -> float:
     """Return the least traffic of a step, averaged over a Lookahead cycle."""
-    sizes = {name: dtype.itemsize for name, dtype in leaf.layout.variant.slots.items()}
-    grad = sizes.pop("grad") * (1 if leaf.layout.variant.means == "inline" else 2)
-    return grad + sum(
-        2 * size / (k if name in lower.NEEDED_WHEN else 1) for name, size in sizes.items()
-    )
+    program, sizes = one.variant.rule.program, {x: y.itemsize for x, y in one.variant.dtypes}
+    moved = sizes["grad"] + sum(sizes[slot] for slots in _passes(one) for slot in slots)
+    for slot in sizes.keys() - {"grad"}:
+        moved += 2 * sizes[slot] / (1 if slot in (*program.usual_slots, "residual") else k)
+    return moved
 
 
-def _beginning(settings: options.Options) -> str:
+def _beginning(rule: Rule, group: dict[str, Any], settings: options.Options) -> str:
+    if any(
+        rule.equations[x] != spec.RANGER.equations[x]
+        for x in (*spec.SCHEDULE, spec.theta_fast, spec.theta_t)
+    ):
+        return "The rule has a schedule or a step of its own."
     first = formulas.first_rectified_step(settings)
-    if settings.degenerated_to_sgd:
+    if group["degenerated_to_sgd"]:
         rest = f"and are rectified from step {first}" if first else "and are never rectified"
         return f"Updates begin at step 1 as momentum SGD, {rest}."
     return f"Updates begin at step {first}. Until then, gradients move no weight."
@@ -89,92 +104,85 @@ class Report:
     """What an optimizer runs. Print it for a table, or read `kernels` for the generated code."""
 
     def __init__(
-        self, groups: list[dict[str, Any]], state: Mapping[Tensor, Any], compile: bool | None
+        self,
+        rule: Rule,
+        groups: list[dict[str, Any]],
+        state: Mapping[Tensor, Any],
+        compile: bool | None,
     ) -> None:
+        self.rule = rule
         self.kernels: list[KernelReport] = []
         self.eager: list[str] = []  # each reason for which parameters have no kernel
         self._rows: list[tuple[str, ...]] = []
-        self._names: list[str] = []
-        self._settings: list[options.Options] = []
-        params, slots = [], []
-        beginnings = defaultdict(list)
+        leaves, starts, beginnings = [], [], defaultdict(list)
         for index, group in enumerate(groups):
-            settings = options.read(options.plain(group))
-            beginnings[_beginning(settings)].append(str(index))
+            plain = options.plain(rule, group)
+            settings = options.Reader(rule).read(plain)
+            beginnings[_beginning(rule, plain, settings)].append(str(index))
             for place, param in enumerate(group["params"]):
                 if param.requires_grad or param.grad is not None or state.get(param):
-                    params.append(param)
-                    self._settings.append(settings)
-                    self._names.append(
-                        group["param_names"][place]
-                        if "param_names" in group
-                        else f"{index}.{place}"
-                    )
-                    slots.append(_slots(param, state.get(param, {}), settings, self._names[-1]))
+                    names = group.get("param_names", ())
+                    name = names[place] if place < len(names) else f"{index}.{place}"
+                    tensors = _tensors(rule, param, state.get(param, {}), settings, name)
+                    found, staging = layout.describe(rule, param, tensors, settings, compile)
+                    leaves.append(_Leaf(name, found, bool(staging), int(plain["k"])))
+                    starts.append(tensors["param"].data_ptr())
+        self._describe(leaves, memory.overlapping(starts, [x.layout.extent for x in leaves]))
+
         self._notes = [
             text if len(beginnings) == 1 else f"Group {', '.join(indices)}: {text}"
             for text, indices in beginnings.items()
         ]
-        if params:
-            self._describe(Plan(params, slots, self._settings, compile))
-
-    def _describe(self, plan: Plan) -> None:
-        served: dict[Kernel, list[list[tuple[int, int]]]] = defaultdict(list)
-        for call in plan.calls:
-            for kernel in dict.fromkeys(call.kernels):
-                served[kernel].append(
-                    [(i, piece.rows * piece.width) for i, piece in call.tiles.pieces]
-                )
-        for kernel, calls in served.items():
-            parts = [part for call in calls for part in call]
-            variant, names = (
-                kernel.variant,
-                tuple(self._names[i] for i in sorted({i for i, _ in parts})),
-            )
-            report = KernelReport(
-                f"kernel_{len(self.kernels)}", str(variant), names, kernel.graph, kernel.source
-            )
-            self.kernels.append(report)
-            if variant.usual:
-                when = "usual steps"
-            elif any(x.variant == variant._replace(usual=True) for x in served):
-                when = "warm-up, syncs"
-            else:
-                when = "every step"
-            passes = "1 (g: 2, cached)" if variant.means == "inline" else "1 (g: 2)"
-            temporaries = [f"{n} {kind}" for kind, n in report.temporaries.items()]
-            if staged := {i for i, _ in parts if plan.leaves[i].layout.staged}:
-                temporaries.append(f"copies for {len(staged)} oddly laid out")
-            cells = str(len(calls)), passes, ", ".join(temporaries) or "none"
-            self._add_row(report.name, f"compiled: {when}", plan, parts, cells)
-
-        eager = defaultdict(list)
-        for i in plan.eager:
-            leaf = plan.leaves[i]
-            eager[leaf.eager, leaf.layout.variant[:2]].append((i, leaf.layout.size))
-        for (why, _), parts in eager.items():
-            self.eager.append(f"eager: {why}")
-            self._add_row("-", self.eager[-1], plan, parts, ("-", "one per op", "a block of rows"))
         self._notes.append(
             "bytes/step is the least that those parameters move, averaged over a Lookahead cycle."
         )
+        edits = [
+            f"  {x} = {y}" for x, y in rule.equations.items() if spec.RANGER.equations.get(x) != y
+        ]
+        self._notes += ["The rule differs from Ranger in:", *edits] if edits else []
 
-    def _add_row(
-        self, name: str, runs: str, plan: Plan, parts: list[tuple[int, int]], cells: tuple[str, ...]
-    ) -> None:
-        indices = sorted({i for i, _ in parts})
-        variant = plan.leaves[indices[0]].layout.variant
-        dtype = "complex " * (variant.lanes > 1) + str(variant.slots["param"]).removeprefix(
-            "torch."
-        )
-        centred = f"{sum(plan.centred[i] for i in indices)} of {len(indices)}"
-        moved = sum(
-            size * _bytes_per_element(plan.leaves[i], self._settings[i].k) for i, size in parts
-        )
-        names = ", ".join(self._names[i] for i in indices[:3])
-        names += f" and {len(indices) - 3} more" if len(indices) > 3 else ""
+    def _describe(self, leaves: list[_Leaf], tied: set[int]) -> None:
+        served: dict[Kernel, list[_Leaf]] = defaultdict(list)
+        eager: dict[tuple[Any, ...], list[_Leaf]] = defaultdict(list)
+        for i, one in enumerate(leaves):
+            if one.layout.kernel and i not in tied:
+                served[one.layout.kernel].append(one)
+            else:
+                variant = one.layout.variant
+                eager[one.layout.eager or layout.TIED, variant.device, variant.dtypes].append(one)
+
+        for kernel, members in served.items():
+            variant, name = kernel.variant, f"kernel_{len(self.kernels)}"
+            per_tile = kernel.per_tile
+            self.kernels.append(
+                KernelReport(
+                    name,
+                    str(variant),
+                    tuple(x.name for x in members),
+                    *kernel.generated,
+                    variant.target.suffix,
+                    {"per tile": per_tile} if per_tile else {},
+                )
+            )
+            temporaries = [f"{per_tile} per tile"] if per_tile else []
+            if staged := sum(x.is_staged for x in members):
+                temporaries.append(f"copies for {staged} oddly laid out")
+            calls, passes = len(kernel.sweeps), 1 + len(_passes(members[0].layout))
+            cells = str(calls), str(passes), ", ".join(temporaries) or "none"
+            self._add_row(name, "compiled", members, cells)
+        for (why, *_), members in eager.items():
+            self.eager.append(f"eager: {why}")
+            self._add_row("-", self.eager[-1], members, ("-", "one per op", "a block of rows"))
+
+    def _add_row(self, name: str, runs: str, members: list[_Leaf], cells: tuple[str, ...]) -> None:
+        variant = members[0].layout.variant
+        dtype = str(variant.slots["param"]).removeprefix("torch.")
+        by_rows = f"{sum(x.layout.by_rows for x in members)} of {len(members)}"
+        moved = sum(x.layout.geometry.size * bytes_per_element(x.layout, x.k) for x in members)
+        names = ", ".join(x.name for x in members[:3])
+        names += f" and {len(members) - 3} more" if len(members) > 3 else ""
         self._rows.append(
-            (name, runs, dtype, str(variant.device), centred, *cells, f"{moved:,.0f}", names)
+            (name, runs, dtype, str(variant.device), by_rows, *cells, f"{moved:,.0f}", names)
         )
 
     def __repr__(self) -> str:
@@ -185,15 +193,15 @@ class Report:
 
     def _repr_markdown_(self) -> str:
         table = html.escape(str(self)).replace("$", "&#36;")
-        return f"<pre>{table}</pre>\n\n$$\n{formulas.latex()}$$\n"
+        return f"<pre>{table}</pre>\n\n$$\n{formulas.latex(self.rule)}$$\n"
 
     def save(self, directory: str | os.PathLike[str]) -> list[Path]:
         """Write each stage to a file in `directory`, and return the paths."""
         files = {
             "report.txt": f"{self}\n",
-            "spec.txt": formulas.text(),
-            "spec.tex": formulas.latex(),
-            "lowered.py": formulas.python(),
+            "spec.txt": formulas.text(self.rule),
+            "spec.tex": formulas.latex(self.rule),
+            "lowered.py": formulas.python(self.rule),
         }
         for kernel in self.kernels:
             files["report.txt"] += (
@@ -201,6 +209,7 @@ class Report:
             )
             files[f"{kernel.name}.graph.txt"] = kernel.graph
             files[f"{kernel.name}.py"] = kernel.source
+            files[kernel.name + kernel.suffix] = kernel.code
         folder = Path(directory).expanduser()
         folder.mkdir(parents=True, exist_ok=True)
         for name, content in files.items():

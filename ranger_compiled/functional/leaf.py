@@ -1,62 +1,35 @@
-"""The pure step of one tensor. The pytree step, the kernels and the eager path all run this."""
+"""The pure sweeps of one leaf. The pytree step, the kernels and the eager path all run these.
+
+`tensors` has real tensors by slot. `values` has all else that a lowered function may read, by name.
+"""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ranger_compiled.functional import precision
-from ranger_compiled.ir import lower
-from ranger_compiled.options import Options, for_schedule
+from ranger_compiled.ir import Rule
+from ranger_compiled.ir.lower import Sweep
 
 State = dict[str, Any]
+Tensors = Mapping[str, Tensor]
+Values = dict[str, Any]
+
+IDENTITY = {"sum": 0.0, "max": -math.inf}
+COMBINE = {"sum": torch.add, "max": torch.maximum}
 
 
-def buffers(param: Tensor, state_dtype: torch.dtype | None) -> State:
+def buffers(rule: Rule, param: Tensor, state_dtype: torch.dtype | None) -> State:
     """Return zeroed buffers, laid out as `param` is. The first step sets the slow weights."""
-    dtypes = precision.state_dtypes(param.dtype, state_dtype)
-    return {name: torch.zeros_like(param, dtype=dtype) for name, dtype in dtypes.items()}
-
-
-def coefficients(t: int, options: Options) -> tuple[float, ...]:
-    """Return the update's coefficients at step `t`, followed by the key for rounding noise."""
-    key = precision.noise_key(t, options.seed) if options.state_dtype else 0
-    return (*lower.schedule(t, *for_schedule(options)), key)
-
-
-@torch.compiler.allow_in_graph
-def float_as_tensor(x: float, device: torch.device | str) -> Tensor:
-    """Pass a float on without fixing its value, in a node that AOTAutograd will not cache.
-
-    If the caller also computes with the float, a hit in that cache loses its guard and freezes it.
-    """
-    # Dynamo keeps a float symbolic in a product, but recompiles for each value in `full`.
-    return torch.ones((), dtype=torch.float64, device=device) * x
-
-
-def tensor_coefficients(t: Tensor, options: Options) -> Tensor:
-    """Return a float64 row of `coefficients` for each of the counts `t`, without reading them."""
-
-    def as_tensor(x: Any) -> Tensor:
-        if isinstance(x, Tensor):
-            return x.reshape(()).to(t.device, torch.float64)
-        if isinstance(x, int):
-            return torch.full(
-                (), x, dtype=torch.bool if type(x) is bool else t.dtype, device=t.device
-            )
-        return float_as_tensor(x, t.device)
-
-    columns = lower.tensor_schedule(t, *[as_tensor(getattr(options, x)) for x in lower.OPTIONS])
-    key = precision.noise_key(t, as_tensor(options.seed)) if options.state_dtype else t * 0
-    return torch.stack([x.double().expand_as(t) for x in (*columns, key)], dim=-1)
-
-
-def is_centred(shape: Sequence[int], options: Options) -> bool:
-    """Say whether GC applies. A row of one element is left alone, or it would never move."""
-    enough_dimensions = len(shape) > (3 if options.gc_conv_only else 1)
-    return options.use_gc and enough_dimensions and math.prod(shape[1:]) > 1
+    return {
+        name: torch.zeros((), dtype=dtype, device=param.device)
+        if name in rule.program.single
+        else torch.zeros_like(param, dtype=dtype)
+        for name, dtype in precision.state_dtypes(rule, param.dtype, state_dtype).items()
+    }
 
 
 def as_real(x: Tensor) -> Tensor:
@@ -64,53 +37,70 @@ def as_real(x: Tensor) -> Tensor:
     return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
 
 
-def row_sums(grad: Tensor) -> Tensor:
-    """Sum over all dimensions but the first. The result broadcasts against `as_real(grad)`."""
-    dimensions = list(range(1, grad.ndim))
-    return as_real(grad).sum(dimensions, keepdim=True, dtype=precision.working_dtype(grad.dtype))
+def row_values(sweep: Sweep, values: Values) -> Values:
+    """Return the row values of `sweep`, from the results of its row sweeps in `values`."""
+    dtype, results = values["like"].dtype, sweep.rows.call(**values)
+    return {name: x.to(dtype) for name, x in zip(sweep.rows.outputs, results, strict=True)}
 
 
-def row_means(sums: Tensor, width: int) -> Tensor:
-    """Divide exactly. The residue of a product with 1/width is one that Adam magnifies."""
-    if sums.is_cuda or torch.compiler.is_compiling():  # both take that product, so widen it
-        return lower.row_mean(sums.double(), width).to(sums.dtype)
-    return lower.row_mean(sums, width)
+def _results(rule: Rule, sweep: Sweep, tensors: Tensors, values: Values) -> dict[str, Tensor]:
+    function, dtype, loaded = sweep.elements, values["like"].dtype, {}
+    for slot, name in rule.program.symbols.items():
+        if name in function.inputs and slot not in rule.program.single:
+            x = tensors[slot]
+            if slot == "param" and "residual" in tensors:
+                x = precision.join(x, tensors["residual"])
+            loaded[name] = x if x.dtype == dtype else x.to(dtype)
+    return dict(zip(function.outputs, function.call(**values, **loaded), strict=True))
 
 
-def means_of(grad: Tensor) -> Tensor:
-    """Return the means of a gradient whose rows are whole."""
-    return row_means(row_sums(grad), math.prod(grad.shape[1:]))
+def reduced(rule: Rule, sweep: Sweep, tensors: Tensors, values: Values, ndim: int) -> Values:
+    """Return the reductions of `sweep` over these tensors. `values` must have its row values.
 
-
-def advance(
-    update: Callable[..., Any],
-    stored: Mapping[str, Tensor],
-    grad: Tensor,
-    mean: Tensor | None,
-    row: Sequence[Any],
-    noise: Tensor | None = None,
-) -> dict[str, Tensor]:
-    """Return the next value of each of the real tensors in `stored`, in its own dtype.
-
-    `row` holds the coefficients. A buffer that this step does not need may be left out.
+    `ndim` leaves out the dimension of real and imaginary parts, which `Row` keeps apart.
     """
-    param = stored["param"]
-    dtype = precision.working_dtype(param.dtype)
-    wide = {name: x if x.dtype == dtype else x.to(dtype) for name, x in stored.items()}
-    if "residual" in stored:
-        wide["param"] = precision.join(param, stored["residual"])
-    grad = grad if grad.dtype == dtype else grad.to(dtype)
-    mean = mean if mean is None or mean.dtype == dtype else mean.to(dtype)
-    *row, key = row
-    results = update(
-        *[wide.get(name) for name in lower.STORED], grad, 0 if mean is None else mean, *row
-    )
-    new = {name: x for name, x in zip(lower.STORED, results, strict=True) if name in stored}
-    if "residual" in stored:
+    shape, results = tensors["grad"].shape, _results(rule, sweep, tensors, values)
+    dims = list(range(1 if ndim > 1 else 0, ndim) if sweep.is_over_rows else range(len(shape)))
+    for name, _, operation in sweep.reductions:
+        x = results[name] if results[name].shape == shape else results[name].expand(shape)
+        if dims and operation == "max" and 0 not in shape:
+            x = x.amax(dims, keepdim=sweep.is_over_rows)
+        elif dims:
+            x = x.sum(dims, keepdim=sweep.is_over_rows)
+            x = x if operation == "sum" else x + IDENTITY["max"]
+        # These two may divide by a rounded reciprocal, whose residue in a mean Adam magnifies.
+        if not sweep.is_over_rows or x.is_cuda or torch.compiler.is_compiling():
+            x = x.to(precision.widest_dtype(x.device))
+        results[name] = x
+    return results
+
+
+def measured(rule: Rule, sweep: Sweep, tensors: Tensors, values: Values, ndim: int) -> Values:
+    """Return the row values of `sweep` for tensors of whole rows, after any row sweeps that the
+    `values` lack the results of."""
+    for earlier in sweep.row_sweeps:
+        if earlier.reductions[0].name not in values:
+            ready = values | row_values(earlier, values) if earlier.rows.outputs else values
+            values = values | reduced(rule, earlier, tensors, ready, ndim)
+    return row_values(sweep, values)
+
+
+def unused_rows(rule: Rule, like: Tensor) -> Values:
+    """Return results to stand for the `Row` reductions of a leaf that does not use them."""
+    return {x.name: like.new_zeros(()) for x in rule.program.reductions if x.scope == "Row"}
+
+
+def advanced(
+    rule: Rule, update: Sweep, tensors: Tensors, values: Values, noise: Tensor | None = None
+) -> dict[str, Tensor]:
+    """Return the next value of each slot that `update` changes, in the slot's own dtype."""
+    param, new = tensors["param"], _results(rule, update, tensors, values)
+    if "residual" in tensors:
         new["param"], new["residual"] = precision.split(new["param"], param.dtype)
-    if too_wide := [name for name, x in stored.items() if new[name].dtype != x.dtype]:
+    if too_wide := [slot for slot, x in new.items() if x.dtype != tensors[slot].dtype]:
         if noise is None:
+            key = values["noise_key"]
             places = torch.arange(param.numel(), device=param.device).view(param.shape)
             noise = precision.noise(places + (key.long() if isinstance(key, Tensor) else key))
-        new |= {name: precision.round_stochastically(new[name], noise) for name in too_wide}
+        new |= {slot: precision.round_stochastically(new[slot], noise) for slot in too_wide}
     return new

@@ -5,7 +5,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from ranger_compiled.ir import lower
+from ranger_compiled.ir import Rule
 
 NOISE_PERIOD = 1 << 15
 _DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
@@ -18,18 +18,27 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype in (torch.float64, torch.complex128) else torch.float32
 
 
-def state_dtypes(dtype: torch.dtype, state_dtype: torch.dtype | None) -> dict[str, torch.dtype]:
+def widest_dtype(device: torch.device) -> torch.dtype:
+    """Return the dtype in which the results of reductions are combined."""
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def state_dtypes(
+    rule: Rule, dtype: torch.dtype, state_dtype: torch.dtype | None
+) -> dict[str, torch.dtype]:
     """Return the buffers that a parameter of `dtype` needs, with the dtype of each."""
     if dtype not in _SUPPORTED:
         raise TypeError(f"Ranger cannot step a {dtype!r} parameter. Use one of {_SUPPORTED}.")
-    buffers = lower.STORED[1:]
-    if dtype == state_dtype:
-        return dict.fromkeys(buffers, dtype)
     wide = torch.float32 if dtype in _DROPPED_BITS else dtype
-    dtypes = dict.fromkeys(buffers if wide == dtype else (*buffers, "residual"), wide)
-    if state_dtype is not None and wide == torch.float32:
-        # The slow weights overwrite the weights, so they must be at least as precise.
-        dtypes |= {"exp_avg": state_dtype, "exp_avg_sq": state_dtype}
+    narrow = state_dtype if state_dtype is not None and wide == torch.float32 else wide
+    dtypes = {}
+    for name in rule.buffers:
+        if name in rule.program.single:
+            dtypes[name] = working_dtype(dtype)
+        else:
+            dtypes[name] = wide if name in rule.precise and dtype != state_dtype else narrow
+    if dtype not in (wide, state_dtype):
+        dtypes["residual"] = wide
     return dtypes
 
 

@@ -1,76 +1,133 @@
 """The pure step over a pytree of tensors."""
 
-import math
-from typing import Any, cast
+import functools
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from ranger_compiled import options
-from ranger_compiled.functional import leaf, precision
-from ranger_compiled.ir import lower
+from ranger_compiled.functional import leaf, precision, schedule
+from ranger_compiled.ir import Rule, spec
+from ranger_compiled.ir.lower import Sweep
+from ranger_compiled.ir.printer import tensor
+from ranger_compiled.private import pytree
 
 
-def init(params: Any, *, state_dtype: torch.dtype | None = None) -> Any:
+class _Leaf(NamedTuple):
+    param: Tensor
+    tensors: leaf.Tensors
+    values: leaf.Values
+
+
+def init(params: Any, *, state_dtype: torch.dtype | None = None, rule: Rule = spec.RANGER) -> Any:
     """Return the state for `params`: the same tree, with a dict of tensors at each leaf."""
-    options.parse({"state_dtype": state_dtype})
+    options.parse(rule, {"state_dtype": state_dtype})
 
     def state(param: Tensor) -> leaf.State:
-        return {"step": param.new_zeros((), dtype=torch.int64), **leaf.buffers(param, state_dtype)}
+        count = param.new_zeros((), dtype=torch.int64)
+        return {"step": count, **leaf.buffers(rule, param, state_dtype)}
 
     return pytree.tree_map(state, params)
 
 
-def step(params: Any, grads: Any, state: Any, **hyperparameters: Any) -> tuple[Any, Any]:
+def step(
+    params: Any, grads: Any, state: Any, *, rule: Rule = spec.RANGER, **hyperparameters: Any
+) -> tuple[Any, Any]:
     """Return the parameters and the state after one step. No input is changed.
 
     Args:
         params: a pytree of tensors.
         grads: the same tree. A leaf whose gradient is None is left as it is.
         state: what `init` or the previous step returned.
-        **hyperparameters: those of `Ranger`. The real-valued ones may be tensors.
+        rule: the one that `init` was given.
+        **hyperparameters: those of `Ranger` and of the rule. The real-valued ones may be tensors.
     """
-    settings = options.parse(hyperparameters)
-    leaves, tree = pytree.tree_flatten(params)
+    settings = options.parse(rule, hyperparameters)
+    weights, tree = pytree.tree_flatten(params)
     gradients, states = tree.flatten_up_to(grads), tree.flatten_up_to(state)
     live = [i for i, grad in enumerate(gradients) if grad is not None]
     if not live:
         return params, state
-    if any(states[i]["exp_avg"].dtype == torch.bfloat16 for i in live):  # as `init` was asked
-        settings = options.parse({**hyperparameters, "state_dtype": torch.bfloat16})
+    if any(x.dtype == torch.bfloat16 for i in live for x in states[i].values()):  # as `init` was
+        settings = options.parse(rule, {**hyperparameters, "state_dtype": torch.bfloat16})
 
-    device = leaves[live[0]].device
+    device = weights[live[0]].device
     counts = torch.stack([states[i]["step"].to(device) for i in live]) + 1
-    rows = leaf.tensor_coefficients(counts, settings)
-    for i, count, row in zip(live, counts.unbind(), rows.unbind(), strict=True):
-        param, grad = leaves[i], gradients[i]
-        stored = {"param": param, **{name: x for name, x in states[i].items() if name != "step"}}
-        for name, x in {**stored, "gradient": grad}.items():
-            if x.shape != param.shape or x.layout != torch.strided:
-                raise ValueError(
-                    f"leaf {i} has shape {tuple(param.shape)}, so its {name} must be dense and "
-                    f"of that shape, but it is {x.layout} of shape {tuple(x.shape)}"
-                )
-        wanted = {"param": param.dtype, **precision.state_dtypes(param.dtype, settings.state_dtype)}
-        if (found := {name: x.dtype for name, x in stored.items()}) != wanted:
-            raise ValueError(
-                f"leaf {i} needs {wanted}, but has {found}. Make its state with init()."
-            )
-        mean = None
-        if leaf.is_centred(param.shape, settings):
-            mean, width = leaf.means_of(grad), math.prod(param.shape[1:])
-            if isinstance(width, torch.SymInt):  # an exported program may meet rows of one element
-                mean = torch.where(mean.new_ones(()).mul(cast(int, width)) > 1, mean, 0)
-        new = leaf.advance(
-            lower.differentiable_update,
-            {name: leaf.as_real(x) for name, x in stored.items()},
-            leaf.as_real(grad),
-            mean,
-            row.to(param.device, precision.working_dtype(param.dtype)).unbind(),
+    coefficients = schedule.tensor_coefficients(rule, counts, settings).unbind()
+    leaves = []
+    for i, row in zip(live, coefficients, strict=True):
+        tensors = {"grad": gradients[i], "param": weights[i], **states[i]}
+        del tensors["step"]
+        _check(rule, tensors, settings, f"leaf {i}")
+        leaves.append(_leaf(rule, tensors, row, settings))
+
+    for sweep in rule.program.differentiable[:-1]:
+        _reduce(rule, sweep, leaves)
+    for i, count, one in zip(live, counts.unbind(), leaves, strict=True):
+        new = _updated(rule, one)
+        weights[i] = new.pop("param")
+        states[i] = {**states[i], "step": count.to(one.param.device), **new}
+    return pytree.tree_unflatten(weights, tree), pytree.tree_unflatten(states, tree)
+
+
+def _check(rule: Rule, tensors: leaf.Tensors, settings: options.Options, label: str) -> None:
+    param = tensors["param"]
+    wanted = precision.state_dtypes(rule, param.dtype, settings.state_dtype)
+    found = {slot: x.dtype for slot, x in tensors.items() if slot not in ("grad", "param")}
+    if found != wanted:
+        raise ValueError(
+            f"{label} needs {wanted}, but has {found}. Make its state with init(), for this rule."
         )
-        if param.is_complex():
-            new = {name: torch.complex(x[..., 0], x[..., 1]) for name, x in new.items()}
-        leaves[i] = new.pop("param")
-        states[i] = {"step": count.to(param.device), **new}
-    return pytree.tree_unflatten(leaves, tree), pytree.tree_unflatten(states, tree)
+    for slot, x in tensors.items():
+        shape = () if slot in rule.program.single else tuple(param.shape)
+        if tuple(x.shape) != shape or x.layout != torch.strided:
+            raise ValueError(
+                f"{label} has shape {tuple(param.shape)}, so its "
+                f"{'gradient' if slot == 'grad' else slot} must be dense and of shape {shape}, "
+                f"but it is {x.layout} of shape {tuple(x.shape)}"
+            )
+
+
+def _leaf(rule: Rule, tensors: leaf.Tensors, row: Tensor, settings: options.Options) -> _Leaf:
+    param, program = tensors["param"], rule.program
+    like = row.to(param.device, precision.working_dtype(param.dtype))
+    values = dict(zip(schedule.coefficient_names(rule), like.unbind(), strict=True))
+    by_rows, facts = schedule.facts(rule, param, settings)
+    for name, x in zip(program.facts, facts, strict=True):
+        values[name] = tensor(x, like).to(like.dtype)
+    for slot in program.single:
+        values[program.symbols[slot]] = tensors[slot]
+    if not by_rows:
+        values.update(leaf.unused_rows(rule, like))
+    values["like"] = like
+    return _Leaf(param, {slot: leaf.as_real(x) for slot, x in tensors.items()}, values)
+
+
+def _reduce(rule: Rule, sweep: Sweep, leaves: list[_Leaf]) -> None:
+    """Add the results of `sweep` to the values of each leaf."""
+    leaves = [x for x in leaves if sweep.reductions[0].name not in x.values]
+    results = [
+        leaf.reduced(rule, sweep, tensors, values | leaf.row_values(sweep, values), param.ndim)
+        for param, tensors, values in leaves
+    ]
+    for name, scope, operation in sweep.reductions:
+        parts = [result[name] for result in results]
+        if scope == "Model":
+            parts = [x.to(parts[0].device) for x in parts]
+            parts = [functools.reduce(leaf.COMBINE[operation], parts)] * len(parts)
+        for one, x in zip(leaves, parts, strict=True):
+            one.values[name] = x if scope == "Row" else x.to(one.values["like"])
+
+
+def _updated(rule: Rule, one: _Leaf) -> dict[str, Tensor]:
+    update, single = rule.program.differentiable[-1], rule.program.next_single
+    values = one.values | leaf.row_values(update, one.values)
+    new = leaf.advanced(rule, update, one.tensors, values)
+    for slot, x in new.items():
+        if slot not in update.elements.fresh:
+            x = x.expand_as(one.tensors["param"]).clone()
+        new[slot] = torch.complex(x[..., 0], x[..., 1]) if one.param.is_complex() else x
+    for slot, x in zip(single.outputs, single.call(**values), strict=True):
+        new[slot] = x.clone()
+    return new

@@ -1,136 +1,258 @@
-"""Lower the spec to functions.
+"""Lower a rule to Python functions: one for its schedule, and a few for each sweep."""
 
-Whatever does not depend on an element becomes a *coefficient*: the schedule computes it once, in
-float64, and the update takes it as an argument. Conditions become coefficients of 0 or 1.
-"""
-
+import contextlib
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import sympy
 import torch
-from sympy.codegen.cfunctions import expm1
+from sympy import Basic, Symbol
 
-from ranger_compiled.ir import spec
-from ranger_compiled.ir.printer import (
-    FLOAT_NAMES,
-    TENSOR_NAMES,
-    FloatPrinter,
-    TensorPrinter,
-    accumulation,
-    define,
-)
-
-_INPUTS = (*(before for before, _ in spec.STORED.values()), spec.g, spec.g_bar)
-_RESULTS = tuple(after for _, after in spec.STORED.values())
-_PER_ELEMENT = {*_INPUTS, *spec.UPDATE}
-_coefficients: dict[sympy.Basic, sympy.Symbol] = {}
+from ranger_compiled.ir import printer
+from ranger_compiled.ir.language import Equations, g, ndim, t
+from ranger_compiled.ir.stages import Reduced, Stages, Varies, is_test_of_zero, size, width
 
 
-def _hoist(expression: sympy.Basic) -> sympy.Basic:
-    """Replace each largest scalar part of `expression` with a coefficient."""
-    if not expression.free_symbols:
-        return expression
-    if not expression.free_symbols & _PER_ELEMENT:
-        name = expression if expression.is_Symbol else sympy.Symbol(f"c{len(_coefficients)}")
-        return _coefficients.setdefault(expression, name)
-    if isinstance(expression, sympy.Piecewise):
-        cases = (
-            (_hoist(x), c if c is sympy.true else sympy.Ne(_hoist(c), 0))
-            for x, c in expression.args
-        )
-        return sympy.Piecewise(*cases)
-    return expression.func(*map(_hoist, expression.args)) if expression.args else expression
+class Function(NamedTuple):
+    """Generated code. `call` takes `inputs` and `like` as keywords, and ignores any others.
 
-
-def _without_cancellation(expression: sympy.Basic) -> sympy.Basic:
-    """Rewrite 1 − βᵗ, which loses most of its digits when β is near 1."""
-    beta = sympy.Wild("beta", properties=[lambda x: x.is_Symbol])
-    match = expression.match(1 - beta**spec.t) if expression.is_Add else None
-    return -expm1(spec.t * sympy.log(match[beta])) if match else expression
-
-
-def _sqrt_with_finite_slope(x: torch.Tensor) -> torch.Tensor:
-    """The slope of √v is infinite at 0, where autograd would multiply it by m = 0."""
-    return torch.where(x == 0, 0, torch.where(x == 0, 1, x).sqrt())
-
-
-_update = {symbol: _hoist(value) for symbol, value in spec.UPDATE.items()}
-_needed = {name: _hoist(condition) for name, condition in spec.NEEDED_WHEN.items()}
-_schedule = {symbol: _without_cancellation(value) for symbol, value in spec.SCHEDULE.items()}
-_schedule |= {symbol: value for value, symbol in _coefficients.items() if symbol != value}
-_used = set().union(*(value.free_symbols for value in (*_schedule.values(), *_coefficients)))
-_options = sorted(_used - {spec.t, *_schedule}, key=str)
-
-COEFFICIENTS = tuple(_coefficients.values())
-OPTIONS = tuple(map(str, _options))
-STORED = tuple(spec.STORED)
-NEEDED_WHEN = {name: COEFFICIENTS.index(symbol) for name, symbol in _needed.items()}
-
-
-def scalars(*results: sympy.Symbol) -> Callable[..., Any]:
-    """Return f(t, *OPTIONS) -> the given symbols of the schedule, on Python numbers."""
-    return define("schedule", (spec.t, *_options), _schedule, results, FloatPrinter(), FLOAT_NAMES)
-
-
-def _on_tensors(
-    name: str, arguments: Any, equations: Any, results: Any, **names: Any
-) -> Callable[..., Any]:
-    return define(name, arguments, equations, results, TensorPrinter(), TENSOR_NAMES | names)
-
-
-# (t, *OPTIONS) -> COEFFICIENTS
-schedule = scalars(*COEFFICIENTS)
-tensor_schedule = _on_tensors("schedule", (spec.t, *_options), _schedule, COEFFICIENTS)
-
-# beta2 -> rho_inf
-rho_inf = define("rho_inf", [spec.beta2], {}, [_schedule[spec.rho_inf]], FloatPrinter(), {})
-
-# (row_sum, row_width) -> g_bar
-row_mean = _on_tensors("row_mean", (spec.row_sum, spec.row_width), spec.ROW_MEAN, spec.ROW_MEAN)
-
-# (*STORED, g, g_bar, *COEFFICIENTS) -> STORED
-update = _on_tensors("update", (*_INPUTS, *COEFFICIENTS), _update, _RESULTS)
-differentiable_update = _on_tensors(
-    "update", (*_INPUTS, *COEFFICIENTS), _update, _RESULTS, sqrt=_sqrt_with_finite_slope
-)
-
-
-def _fold(values: dict[sympy.Basic, sympy.Basic]) -> tuple[dict[Any, Any], list[sympy.Basic]]:
-    """Return the update's equations and results, simplified for the known `values`."""
-    values, equations = dict(values), {}
-    for symbol, value in _update.items():
-        value = value.xreplace(values)
-        if value.is_Atom:
-            values[symbol] = value
-        else:
-            equations[symbol] = value
-    results = [symbol.xreplace(values) for symbol in _RESULTS]
-    return equations, [sympy.Symbol(f"full_like(g, {x})") if x.is_Number else x for x in results]
-
-
-_usual = {
-    symbol: sympy.Integer(bool(known))
-    for value, symbol in _coefficients.items()
-    if not (known := value.xreplace({s: sympy.S(x) for s, x in spec.USUAL.items()})).free_symbols
-}
-
-# `update` where each coefficient at an index in USUAL has the value given there.
-USUAL = {COEFFICIENTS.index(symbol): int(value) for symbol, value in _usual.items()}
-usual_update = _on_tensors("update", (*_INPUTS, *COEFFICIENTS), *_fold(_usual))
-
-
-@functools.cache
-def eager_update(known: tuple[int | None, ...]) -> Callable[..., Any]:
-    """Return `update` for coefficients that are numbers. It may overwrite the stored tensors.
-
-    `known` has the values of (g_bar, *COEFFICIENTS) to fold in, and None for the others.
+    It returns a value for each of `outputs`. Its constants get the dtype and device of `like`.
     """
-    pairs = zip((spec.g_bar, *COEFFICIENTS), known, strict=True)
-    equations, results = _fold({s: sympy.Integer(x) for s, x in pairs if x is not None})
-    values = [*equations.values(), *results]
-    for i, (symbol, value) in enumerate(equations.items()):
-        spare = [x for x in _INPUTS[: len(STORED)] if not any(y.has(x) for y in values[i + 1 :])]
-        equations[symbol] = accumulation(value, spare, _PER_ELEMENT)
-    return _on_tensors("update", (*_INPUTS, *COEFFICIENTS), equations, results)
+
+    call: Callable[..., Any]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    fresh: tuple[str, ...]  # the outputs that have a value for each element, and no other owner
+
+
+class Sweep(NamedTuple):
+    """One visit to every element: to reduce some values, or last of all to update."""
+
+    reductions: tuple[Reduced, ...]  # all over rows, or else all totals; none for the update
+    row_sweeps: tuple["Sweep", ...]  # those whose results it needs, in order
+    rows: Function  # from those results to the row values
+    elements: Function  # to the arguments of `reductions`, or to the next stored values
+
+    @property
+    def is_over_rows(self) -> bool:
+        return bool(self.reductions) and self.reductions[0].scope == "Row"
+
+
+class Scalars:
+    """Equations of numbers alone, as a function of floats and as one of float64 tensors."""
+
+    def __init__(
+        self, name: str, inputs: Sequence[Symbol], equations: Equations, results: Sequence[Basic]
+    ) -> None:
+        needed, arguments = Stages.needed_by(results, equations), [x.name for x in inputs]
+        equations = {x: value for x, value in equations.items() if x in needed}
+
+        def body(text: Callable[[Basic], str], result: Callable[[Basic], str]) -> list[str]:
+            lines = [f"{x} = {text(value)}" for x, value in equations.items()]
+            return [*lines, f"return ({''.join(result(x) + ', ' for x in results)})"]
+
+        text = printer.FloatPrinter().doprint
+        self.on_floats = printer.define(name, arguments, body(text, text), printer.FLOAT_NAMES)
+        wide = printer.TensorPrinter({*inputs, *equations})
+        lines = [f"like = {arguments[0]}", *body(wide.operand, wide.operand)]
+        self.on_tensors = printer.define(name, arguments, lines, printer.TENSOR_NAMES)
+
+    def __call__(self, *numbers: float) -> tuple[float, ...]:
+        try:
+            return self.on_floats(*numbers)
+        except (ArithmeticError, ValueError):  # such as 1/0, perhaps for a branch that is not taken
+            tensors = [torch.tensor(x, dtype=torch.float64, device="cpu") for x in numbers]
+            return tuple(x.item() for x in self.on_tensors(*tensors))
+
+
+class Program:
+    """A lowered rule. Values go by their symbols' names, and stored tensors by their slots'.
+
+    Attributes:
+        options: the rule's, as a plain dict, which Dynamo can always trace.
+        coefficients: what varies only by step. `schedule(t, *options)` returns them.
+        facts: what varies only by shape. `describe(ndim, width, size, *flags)` returns whether any
+            `Row` reduction is used, and then them.
+        totals: what varies by parameter: `Param` and `Model` reductions, and `single` buffers.
+        conditions: the values that are compared with 0.
+        symbols: the name of the value that each slot holds before a step.
+        single: the buffers that have one value for a parameter. `next_single` updates them.
+        sweeps: the step. `differentiable` is the same for autograd.
+        rare: coefficients that are 0 on most steps. `usual` is the update for those steps.
+        usual_slots: the slots that those steps touch.
+    """
+
+    def __init__(
+        self,
+        equations: Equations,
+        options: Mapping[Symbol, Any],
+        stored: Mapping[str, tuple[Symbol, Symbol]],
+        rare: Iterable[Symbol],
+    ) -> None:
+        stages = self._stages = Stages(equations, options, stored)
+        varies, lowered = stages.varies, stages.equations
+        self.options = {x.name: default for x, default in options.items()}
+        self.coefficients = tuple(x.name for x in stages.coefficients)
+        self.schedule = Scalars("schedule", [t, *stages.options], lowered, stages.coefficients)
+        self.facts = tuple(x.name for x in stages.facts)
+        facts = [sympy.Piecewise((1, stages.when_rows_matter()), (0, True)), *stages.facts]
+        self.describe = Scalars("describe", [ndim, width, size, *stages.flags], lowered, facts)
+        tests = {x for value in lowered.values() for x in value.atoms(sympy.Rel)}
+        self.conditions = frozenset(x.lhs.name for x in tests if is_test_of_zero(x))
+
+        self.symbols = {"grad": g.name} | {slot: x.name for slot, x in stages.before.items()}
+        self.single = tuple(x for x in stored if varies[stages.before[x]] == Varies.BY_PARAM)
+        self.reductions = tuple(stages.reductions.values())
+        self.totals = tuple(x.name for x in self.reductions if x.scope != "Row")
+        self.totals += tuple(self.symbols[slot] for slot in self.single)
+
+        self._general = {x: y for x, y in lowered.items() if varies[x] >= Varies.BY_PARAM}
+        self.sweeps = _Sweeps(stages, printer.TENSOR_NAMES, self._general).all()
+        differentiable = _Sweeps(stages, printer.DIFFERENTIABLE_NAMES, self._general)
+        self.differentiable = differentiable.all()
+        results = {slot: stages.after[slot] for slot in self.single}
+        self.next_single = differentiable.function("next_single", results)
+
+        known = {x: 0 for x in map(stages.renamed.get, rare) if x in stages.coefficients}
+        self.rare = tuple(x.name for x in known)
+        self._usual = _folded(stages, self._general, known)
+        self.usual = _Sweeps(stages, printer.TENSOR_NAMES, self._usual).all()[-1]
+        read = {name for x in self.sweeps[:-1] for name in x.elements.inputs}
+        read |= {"g", *self.usual.elements.inputs}
+        written = {"param", *self.usual.elements.outputs, *self.single}
+        self.usual_slots = tuple(x for x, y in self.symbols.items() if y in read or x in written)
+
+        self.eager = functools.lru_cache(maxsize=256)(self._eager)
+
+    def scalars(self, *results: Symbol, inputs: Sequence[Symbol] | None = None) -> Scalars:
+        """Lower other symbols of the schedule. The inputs are those of `schedule` by default."""
+        stages = self._stages
+        return Scalars(
+            "scalars",
+            [stages.renamed[x] for x in inputs] if inputs else [t, *stages.options],
+            stages.equations,
+            [stages.renamed[x] for x in results],
+        )
+
+    def _eager(self, known: tuple[int | None, ...]) -> tuple[Sweep, ...]:
+        """Return `sweeps` for coefficients and facts that are numbers, with an in-place update.
+
+        `known` has the value of each coefficient and fact that is to be folded in, or else None.
+        """
+        numbers = [*self._stages.coefficients, *self._stages.facts]
+        values = {x: value for x, value in zip(numbers, known, strict=True) if value is not None}
+        is_usual = all(values.get(x) == 0 for x in numbers if x.name in self.rare)
+        equations = _folded(self._stages, self._usual if is_usual else self._general, values)
+        return _Sweeps(self._stages, printer.TENSOR_NAMES, equations, numbers).all()
+
+
+def _folded(stages: Stages, equations: Equations, known: Mapping[Symbol, int]) -> Equations:
+    """Simplify `equations` for the `known` values. One that would lose its meaning is kept."""
+    folded, became = dict(equations), {x: sympy.Integer(value) for x, value in known.items()}
+    for symbol, value in equations.items():
+        with contextlib.suppress(TypeError, ValueError):  # sympy will not compare what is not real
+            if not (simpler := value.xreplace(became)).has(sympy.nan, sympy.zoo, sympy.I):
+                value = folded[symbol] = simpler
+        is_alias = value.is_Symbol and stages.varies[symbol] == Varies.BY_ELEMENT
+        if (value.is_Number or is_alias) and symbol not in stages.reductions:
+            became[symbol] = value
+    return folded
+
+
+class _Sweeps:
+    """Cuts a rule into sweeps, and prints their functions."""
+
+    def __init__(
+        self,
+        stages: Stages,
+        names: Mapping[str, Any],
+        equations: Equations,
+        numbers: Collection[Symbol] | None = None,
+    ) -> None:
+        """With `numbers`, those inputs are Python numbers and the update works in place."""
+        self._stages, self._names, self._numbers = stages, names, numbers
+        self._equations = equations
+
+    def _result(self, x: Basic) -> Basic:
+        """See through a symbol that has become another name for an element's value."""
+        value = self._equations.get(x, x)
+        return value if value.is_Symbol and self._stages.varying(x) == Varies.BY_ELEMENT else x
+
+    def function(self, name: str, results: Mapping[str, Basic], rows: bool = False) -> Function:
+        """Print a function. The row values are its inputs, unless it is the one for `rows`."""
+        stages, values = self._stages, list(map(self._result, results.values()))
+        given = {*stages.reductions, *([] if rows else stages.row_values)}
+        equations = {x: value for x, value in self._equations.items() if x not in given}
+        needed = stages.needed_by(values, equations)
+        equations = {x: value for x, value in equations.items() if x in needed}
+        order = dict.fromkeys([*stages.before.values(), g, *stages.varies])
+        inputs = [x for x in order if x in needed and x not in equations]
+
+        tensors = set(inputs) - set(self._numbers or ())
+        full = {x for x in inputs if stages.varies[x] == Varies.BY_ELEMENT}
+        writable = full - {g, *equations.values()}  # one with a second name is read by that too
+        text, lines, later = printer.TensorPrinter(tensors), [], [*equations.values(), *values]
+        for symbol, value in equations.items():
+            later.pop(0)
+            spare = []
+            if name == "update" and self._numbers is not None:
+                spare = [x for x in writable if not any(y.has(x) for y in later)]
+                roots = [x for x in value.atoms(sympy.Pow) if x.exp == sympy.S.Half]
+                spare += [x for x in roots if x.base in full]
+            lines.append(f"{symbol} = {text.in_place(value, spare)}")
+            if text.is_tensor(value):
+                tensors.add(symbol)
+            if value.free_symbols & full:
+                full.add(symbol)
+        lines.append(f"return ({''.join(text.operand(x) + ', ' for x in values)})")
+        names = tuple(x.name for x in inputs)
+        call = printer.define(name, [*names, "like", "**_"], lines, self._names)
+        computed = {x for x, value in equations.items() if x in full and not value.is_Symbol}
+        unshared = {x for x in computed if values.count(x) == 1}
+        fresh = tuple(x for x, value in zip(results, values, strict=True) if value in unshared)
+        return Function(call, names, tuple(results), fresh)
+
+    def _rounds(self) -> list[list[Symbol]]:
+        """Group the reductions. Totals wait for the row reductions that they could need."""
+        stages, ready = self._stages, {}  # after which (totals, row reductions) each is known
+        for symbol, value in stages.equations.items():
+            totals, rows = max([(0, 0), *(ready.get(x, (0, 0)) for x in value.free_symbols)])
+            if reduced := stages.reductions.get(symbol):
+                totals, rows = (totals, rows + 1) if reduced.scope == "Row" else (totals + 1, 0)
+            ready[symbol] = totals, rows
+        times = sorted({ready[x] for x in stages.reductions})
+        return [[x for x in stages.reductions if ready[x] == time] for time in times]
+
+    def _sweep(
+        self, name: str, reduced: list[Symbol], results: dict[str, Basic], earlier: list[Sweep]
+    ) -> Sweep:
+        stages = self._stages
+        # Folding must not change which row values there are: leaves that fold apart share a pack.
+        sources = [stages.equations[x] for x in reduced] or stages.after.values()
+        cut = {*stages.reductions, *stages.row_values}
+        used = stages.needed_by(
+            sources, {x: y for x, y in stages.equations.items() if x not in cut}
+        )
+        values = {x.name: x for x in stages.row_values if x in used}
+        rows = self.function(f"{name}_rows", values, rows=True)
+        row_sweeps: list[Sweep] = []
+        for sweep in reversed(earlier):
+            wanted = {*rows.inputs, *(x for later in row_sweeps for x in later.rows.inputs)}
+            if sweep.is_over_rows and wanted.intersection(sweep.elements.outputs):
+                row_sweeps.insert(0, sweep)
+        reductions = tuple(stages.reductions[x] for x in reduced)
+        return Sweep(reductions, tuple(row_sweeps), rows, self.function(name, results))
+
+    def all(self) -> tuple[Sweep, ...]:
+        stages, sweeps = self._stages, []
+        for reduced in self._rounds():
+            arguments = {x.name: self._equations[x] for x in reduced}
+            sweeps.append(self._sweep(f"reduce{len(sweeps)}", reduced, arguments, sweeps))
+        changed = {
+            slot: stages.after[slot]
+            for slot, x in stages.before.items()
+            if stages.varies[x] == Varies.BY_ELEMENT
+            and (slot == "param" or self._result(stages.after[slot]) != x)
+        }
+        return (*sweeps, self._sweep("update", [], changed, sweeps))

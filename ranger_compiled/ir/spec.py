@@ -1,25 +1,25 @@
-"""Ranger, written once. Everything that runs is lowered from these equations.
-
-Each stage is an ordered mapping from a symbol to its definition.
-"""
+"""Ranger, written once. Everything that runs is lowered from these equations."""
 
 from sympy import Basic, Eq, Mod, Piecewise, Symbol, sqrt, symbols
 
-# The options, under the names that `Ranger` gives them, and the step count 1, 2, ...
+from ranger_compiled.ir.language import g, ndim, t
+from ranger_compiled.ir.reductions import Row
+from ranger_compiled.ir.rule import Rule
+
+# The inputs are the step count t = 1, 2, ..., the gradient g, the parameter's ndim, and these.
+theta, m, v, phi = symbols("theta m v phi")
 lr, beta1, beta2, alpha = symbols("lr beta1 beta2 alpha")
 eps, weight_decay, n_sma_threshold = symbols("eps weight_decay n_sma_threshold")
 degenerated_to_sgd, maximize = symbols("degenerated_to_sgd maximize")
 weight_decouple, fixed_decay = symbols("weight_decouple fixed_decay")
-t, k = symbols("t k", integer=True, positive=True)
-
-# One element of a parameter: its weight, gradient, moments and slow weight; and its row.
-theta, g, m, v, phi = symbols("theta g m v phi")
-row_sum, row_width, g_bar = symbols("row_sum row_width g_bar")
+use_gc, gc_conv_only = symbols("use_gc gc_conv_only")
+k = Symbol("k", integer=True, positive=True)
 
 # What the stages define.
 bias1, bias2, rho_inf, rho_t = symbols("bias1 bias2 rho_inf rho_t")
 rectified, r_squared, r_t = symbols("rectified r_squared r_t")
 step_size, sign, decay, l2, first, sync = symbols("step_size sign decay l2 first sync")
+row_width, centred, row_sum, g_bar = symbols("row_width centred row_sum g_bar")
 g_t, m_t, v_t, scale, theta_fast = symbols("g_t m_t v_t scale theta_fast")
 phi_0, phi_t, theta_t = symbols("phi_0 phi_t theta_t")
 
@@ -49,7 +49,12 @@ SCHEDULE = {
     sync: Eq(Mod(t, k), 0),
 }
 
-# A stage of its own, because a sharded row needs a reduction. Without centring, g_bar is 0.
+ROW_SUM = {
+    row_width: Row.sum(1),
+    # A row of one element is left alone, or it would never move.
+    centred: use_gc & (row_width > 1) & (ndim > 1) & (~gc_conv_only | (ndim > 3)),
+    row_sum: Piecewise((Row.sum(g), centred), (0, True)),
+}
 ROW_MEAN = {g_bar: row_sum / row_width}
 
 UPDATE = {
@@ -71,19 +76,35 @@ STORED = {
     "slow_buffer": (phi, phi_t),
 }
 
-# A buffer named here is neither read nor changed unless its condition holds.
-NEEDED_WHEN = {"slow_buffer": first | sync}
+DEFAULTS = {
+    "lr": 1e-3,
+    "beta1": 0.95,
+    "beta2": 0.999,
+    "alpha": 0.5,
+    "k": 6,
+    "n_sma_threshold": 5.0,
+    "degenerated_to_sgd": False,
+    "weight_decay": 0.0,
+    "weight_decouple": True,
+    "fixed_decay": False,
+    "use_gc": True,
+    "gc_conv_only": False,
+    "eps": 1e-5,
+    "maximize": False,
+}
 
-# The conditions on most steps. It is worth compiling a kernel that assumes them.
-USUAL = {rectified: True, first: False, sync: False}
+RANGER = Rule(
+    SCHEDULE | ROW_SUM | ROW_MEAN | UPDATE,
+    DEFAULTS,
+    STORED,
+    rare=(first, sync),
+    precise=("slow_buffer",),
+)
 
 
 def expand(expression: Basic, given: dict[Symbol, object] | None = None) -> Basic:
-    """Write `expression` in terms of options and inputs alone.
+    """Write `expression` in terms of options and inputs, with `row_sum` and `row_width` as inputs.
 
     `given` fixes any symbols, defined ones too: `expand(r_t, {rectified: True})`.
     """
-    given = given or {}
-    for symbol, definition in reversed({**SCHEDULE, **ROW_MEAN, **UPDATE}.items()):
-        expression = expression.subs(given).subs(symbol, definition)
-    return expression.subs(given)
+    return RANGER.expand(expression, {row_sum: row_sum, row_width: row_width, **(given or {})})

@@ -8,19 +8,27 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ranger_compiled import options
-from ranger_compiled.engine import inputs
 from ranger_compiled.functional import leaf
+from ranger_compiled.ir import Rule, spec
 from ranger_compiled.optimizer import allocate, peers
+from ranger_compiled.runtime import inputs
 
 FORMAT_VERSION = 1
 Group = dict[str, Any]
+
+
+def marks(rule: Rule) -> Group:
+    """Return what each group records beside its options. Distributed checkpoints keep no more."""
+    if rule.buffers == spec.RANGER.buffers:
+        return {"format_version": FORMAT_VERSION}
+    return {"format_version": FORMAT_VERSION, "rule_buffers": rule.buffers}
 
 
 def is_trainable(param: Tensor) -> bool:
     return param.requires_grad and not torch.nn.parameter.is_lazy(param)
 
 
-def write(packed: dict[str, Any], groups: list[Group]) -> dict[str, Any]:
+def write(rule: Rule, packed: dict[str, Any], groups: list[Group]) -> dict[str, Any]:
     """Complete what `Optimizer.state_dict` has packed.
 
     Each trainable parameter gets an entry, at step 0 if need be, because a distributed checkpoint
@@ -28,7 +36,7 @@ def write(packed: dict[str, Any], groups: list[Group]) -> dict[str, Any]:
     """
     states = {}
     for saved, group in zip(packed["param_groups"], groups, strict=True):
-        saved |= options.plain(group)
+        saved |= options.plain(rule, group)
         for key, param in zip(saved["params"], group["params"], strict=True):
             if state := packed["state"].get(key):
                 states[key] = {**state, "step": int(state["step"])}
@@ -37,16 +45,14 @@ def write(packed: dict[str, Any], groups: list[Group]) -> dict[str, Any]:
                 like = (
                     param if dist.is_available() and dist.is_initialized() else param.new_empty(())
                 )
-                zeros = leaf.buffers(like, group["state_dtype"])
-                states[key] = {
-                    "step": 0,
-                    **{name: x.expand(param.shape) for name, x in zeros.items()},
-                }
+                states[key] = {"step": 0}
+                for name, x in leaf.buffers(rule, like, group["state_dtype"]).items():
+                    states[key][name] = x if name in rule.program.single else x.expand(param.shape)
     return {**packed, "state": states}
 
 
 def read(
-    checkpoint: dict[str, Any], groups: list[Group]
+    rule: Rule, checkpoint: dict[str, Any], groups: list[Group]
 ) -> tuple[list[Group], dict[Tensor, leaf.State]]:
     """Return the groups, and a private copy of the state. Raise if it does not fit `groups`."""
     if not {"state", "param_groups"} <= checkpoint.keys():
@@ -74,42 +80,58 @@ def read(
     if any("format_version" not in group for group in checkpoint["param_groups"]):
         checkpoint, notice = peers.convert(checkpoint, groups)
 
-    new_groups, keyed = [], {}
+    new_groups, params, states, state_dtypes = [], [], [], []
     for saved, group in zip(checkpoint["param_groups"], groups, strict=True):
-        if (version := saved.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
-            raise ValueError(
-                f"the checkpoint has format version {version!r}, but this release reads version "
-                f"{FORMAT_VERSION}. Upgrade ranger-compiled."
-            )
-        if missing := options.DEFAULTS.keys() - saved.keys():
-            raise ValueError(f"a group in the checkpoint lacks {', '.join(sorted(missing))}")
-        settings = options.read(saved)
+        saved = _checked_group(rule, saved, group)
+        settings = options.Reader(rule).read(saved)
         if settings.state_dtype != group["state_dtype"]:
             notice = f"The checkpoint's state_dtype={settings.state_dtype} replaces "
             notice += f"{group['state_dtype']}. If torch.distributed.checkpoint read it, the state "
             notice += "may have been rounded: load again, with the same state_dtype."
-        new_groups.append({**saved, **settings.group(), "format_version": FORMAT_VERSION})
+        new_groups.append({**saved, **options.group_of(rule, settings), **marks(rule)})
         for key, param in zip(saved["params"], group["params"], strict=True):
-            if checkpoint["state"].get(key):
-                keyed[param] = key, settings
+            if state := checkpoint["state"].get(key):
+                label = f"parameter {key} of the checkpoint"
+                inputs.check_state(rule, state, param, label)
+                if count := inputs.count(state["step"], label):
+                    params.append(param)
+                    states.append({**state, "step": count})
+                    state_dtypes.append(settings.state_dtype)
 
-    states = allocate.states({x: y.state_dtype for x, (_, y) in keyed.items()}, torch.empty_like)
-    for param, (key, settings) in keyed.items():
-        label = f"parameter {key} of the checkpoint"
-        state = inputs.fitted(checkpoint["state"][key], param, settings, label)
-        buffers = states.pop(param)
-        if state["step"]:
-            states[param] = {name: _copy(x, buffers.get(name), param) for name, x in state.items()}
+    copies = allocate.states(rule, params, state_dtypes, torch.empty_like)
+    _fill(copies, states, params)
     if notice:
         warnings.warn(notice, stacklevel=2)
-    return new_groups, states
+    return new_groups, dict(zip(params, copies, strict=True))
 
 
-@torch.inference_mode(False)
-def _copy(value: Any, buffer: Any, param: Tensor) -> Any:
-    """Copy into `buffer`, or for an entry of the user's own, into the parameter's layout."""
-    if not isinstance(value, Tensor) or value.shape != param.shape:
-        return value
-    if not isinstance(buffer, Tensor):
-        buffer = torch.empty_like(param, dtype=value.dtype)
-    return buffer.copy_(value.detach())
+def _checked_group(rule: Rule, saved: Group, group: Group) -> Group:
+    """Return `saved`, with the values in `group` for any added options that it lacks."""
+    if (version := saved.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise ValueError(
+            f"the checkpoint has format version {version!r}, but this release reads version "
+            f"{FORMAT_VERSION}. Upgrade ranger-compiled."
+        )
+    if missing := options.defaults(spec.RANGER).keys() - saved.keys():
+        raise ValueError(f"a group in the checkpoint lacks {', '.join(sorted(missing))}")
+    if differing := {*saved.get("rule_buffers", spec.RANGER.buffers)} ^ {*rule.buffers}:
+        raise ValueError(
+            f"the checkpoint is from another rule: only one of the two has the buffer "
+            f"{', '.join(sorted(differing))}. Build the optimizer with the rule of the saved run."
+        )
+    return {name: group[name] for name in options.defaults(rule)} | saved
+
+
+@torch.inference_mode(False)  # the state has to outlive that mode
+@torch.no_grad()
+def _fill(copies: list[leaf.State], states: list[leaf.State], params: list[Tensor]) -> None:
+    """Copy `states` into new ones. An entry of the user's own is copied if it is like a buffer."""
+    for copy, state, param in zip(copies, states, params, strict=True):
+        if "residual" in copy and "residual" not in state:
+            copy["residual"].zero_()
+        for name, x in state.items():
+            if name != "step" and name in copy:
+                copy[name].copy_(x)
+            elif name != "residual":
+                is_like = isinstance(x, Tensor) and x.shape == param.shape
+                copy[name] = torch.empty_like(param, dtype=x.dtype).copy_(x) if is_like else x

@@ -3,13 +3,13 @@
 from typing import Any
 
 from ranger_compiled import options
-from ranger_compiled.ir import lower
+from ranger_compiled.ir import spec
 
 _COMMON = {"lr", "betas", "alpha", "k", "eps", "weight_decay", "step_counter"}
 _UNSUPPORTED = ("adanorm", "adam_debias")
 # Their bookkeeping, and options that they would have ignored in a group.
 _THEIRS = {"step", "step_counter", "foreach", "N_sma_threshhold", "adanorm_r", *_UNSUPPORTED}
-_THEIRS |= options.DEFAULTS.keys() - _COMMON - {"weight_decouple", "fixed_decay"}
+_THEIRS |= options.defaults(spec.RANGER).keys() - _COMMON - {"weight_decouple", "fixed_decay"}
 _FOREIGN = (
     "this checkpoint is not from ranger_compiled, pytorch_optimizer.Ranger or pytorch_ranger.Ranger"
 )
@@ -42,12 +42,12 @@ def convert(checkpoint: dict[str, Any], groups: list[dict[str, Any]]) -> tuple[d
         if "weight_decouple" not in saved:  # pytorch-ranger, where these three are not options
             new |= {"degenerated_to_sgd": True, "weight_decouple": True, "fixed_decay": False}
             new["n_sma_threshold"] = saved["N_sma_threshhold"]
-        lacking = {name: group[name] for name in options.DEFAULTS if name not in new}
+        lacking = {name: group[name] for name in options.defaults(spec.RANGER) if name not in new}
         taken += [f"{name}={value!r}" for name, value in lacking.items() if name not in _INERT]
         new_groups.append(new | lacking)
         for key in saved["params"]:
             if state := checkpoint["state"].get(key):
-                if strange := state.keys() - {"step", *lower.STORED}:
+                if strange := state.keys() - {"step", *spec.STORED}:
                     raise ValueError(f"{_FOREIGN}: its state has {', '.join(sorted(strange))}")
                 # pytorch_optimizer counts steps for the whole group.
                 states[key] = {"step": saved["step"], **state} if "step" in saved else state

@@ -4,25 +4,24 @@ import contextlib
 import operator
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from itertools import compress
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.optim import optimizer as base
+from torch.optim.optimizer import ParamsT
 
-from ranger_compiled import options
-from ranger_compiled.engine import capture, inputs, sharding
-from ranger_compiled.engine.batch import Batch
-from ranger_compiled.engine.runner import Engine
+from ranger_compiled import options, private
 from ranger_compiled.functional import leaf
+from ranger_compiled.ir import Rule, spec
 from ranger_compiled.optimizer import allocate, checkpoint, peers, slow, traced
+from ranger_compiled.runtime import engine, inputs, sharding
+from ranger_compiled.runtime.live import Live
 
 if TYPE_CHECKING:
     from ranger_compiled.explain.report import Report
 
-_DEFAULT = options.DEFAULTS
+_DEFAULT = options.defaults(spec.RANGER)
 _GRAD = operator.attrgetter("grad")
 
 
@@ -55,11 +54,13 @@ class Ranger(torch.optim.Optimizer):
         state_dtype: `torch.bfloat16` halves the state, and rounds it stochastically.
         seed: seeds that rounding.
         compile: None compiles if it can and warns if not, True raises if not, False is eager.
+        rule: the equations to run, such as an edit of `spec.RANGER`.
+        **rule_options: values for the options that the rule has added.
     """
 
     def __init__(
         self,
-        params: base.ParamsT,
+        params: ParamsT,
         lr: float | Tensor = _DEFAULT["lr"],
         betas: tuple[float, float] | list[float] = _DEFAULT["betas"],
         alpha: float = _DEFAULT["alpha"],
@@ -77,42 +78,50 @@ class Ranger(torch.optim.Optimizer):
         state_dtype: torch.dtype | None = _DEFAULT["state_dtype"],
         seed: int = _DEFAULT["seed"],
         compile: bool | None = None,
+        rule: Rule = spec.RANGER,
+        **rule_options: float | bool | Tensor,
     ) -> None:
         given = {name: value for name, value in locals().items() if name in _DEFAULT}
         if compile not in (None, True, False):
             raise ValueError(f"compile must be None, True or False, but is {compile!r}")
-        defaults = options.parse(given).group() | {"format_version": checkpoint.FORMAT_VERSION}
-        super().__init__(params, defaults)
+        defaults = options.group_of(rule, options.parse(rule, given | rule_options))
+        self._start(rule, None if compile is None else bool(compile))
+        super().__init__(params, defaults | checkpoint.marks(rule))
         self.state = _States(dict)
-        self._start(None if compile is None else bool(compile))
 
-    def _start(self, compile: bool | None) -> None:
-        self._engine = Engine(compile)
-        self._handle = traced.register(self)
+    def _start(self, rule: Rule, compile: bool | None) -> None:
+        self._engine = engine.Engine(rule, compile)
+        self._traced = traced.register(self)
         self._showing_slow_weights = False
-        self._settings: list[options.Options] = []  # each group's, as last read
+        self._readers: list[options.Reader] = []  # one for each group
         self._placeholders: dict[Tensor, leaf.State] = {}
 
+    @property
+    def rule(self) -> Rule:
+        """The equations that `step()` runs."""
+        return self._engine.rule
+
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "compile": self._engine.compile}
+        return {**super().__getstate__(), "compile": self._engine.compile, "rule": self.rule}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "compile" in state:  # absent when `load_state_dict` calls this
-            self._start(state.pop("compile"))
+            self._start(state.pop("rule", spec.RANGER), state.pop("compile"))
         super().__setstate__({**state, "state": _States(dict, state["state"])})
         del self.defaults["differentiable"]
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group, whose options override the optimizer's. A bad one is not added."""
         super().add_param_group(param_group)
-        group = self.param_groups.pop()
-        group |= options.parse({name: group[name] for name in _DEFAULT}).group()
-        settings = options.parse(options.plain(group))  # the values of tensors too
+        rule, group = self.rule, self.param_groups.pop()
+        given = {name: group[name] for name in options.defaults(rule)}
+        group |= options.group_of(rule, options.parse(rule, given))
+        settings = options.parse(rule, options.plain(rule, group))  # the values of tensors too
         if len(set(group["params"])) != len(group["params"]):
             raise ValueError("a parameter is in this group twice. List each one once.")
         for param in group["params"]:
             if param.requires_grad:
-                inputs.check_param(param, settings)
+                inputs.check_param(rule, param, settings)
         self.param_groups.append(group)
 
     def _step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -129,7 +138,7 @@ class Ranger(torch.optim.Optimizer):
         if any(sharding.is_sharded(p) for x in groups for p in x["params"]):
             self._update(groups)
         else:
-            traced.step(groups, self._handle)
+            traced.step(groups, self._traced)
         return loss
 
     _step_with_hooks = torch.optim.Optimizer.profile_hook_step(_step)
@@ -137,14 +146,9 @@ class Ranger(torch.optim.Optimizer):
     def step(self, *args: Any, **kwargs: Any) -> Any:
         """Take one step. If a `closure` is given, call it first and return its result."""
         # torch's wrapper costs as much as a small model's step, so it is used only when needed.
-        watched = (
-            self._optimizer_step_pre_hooks
-            or self._optimizer_step_post_hooks
-            or base._global_optimizer_pre_hooks
-            or base._global_optimizer_post_hooks
-            or torch.autograd.profiler._is_profiler_enabled
-        )
-        return self._step_with_hooks(*args, **kwargs) if watched else self._step(*args, **kwargs)
+        if private.may_be_watched(self):
+            return self._step_with_hooks(*args, **kwargs)
+        return self._step(*args, **kwargs)
 
     step.hooked = True  # type: ignore[attr-defined]
     # A scheduler's own wrapper would break the graph. In return, `_update` sets `_opt_called`.
@@ -154,47 +158,55 @@ class Ranger(torch.optim.Optimizer):
     def _update(
         self,
         groups: list[dict[str, Any]],
-        traced: Iterable[tuple[int, Tensor, Tensor]] | None = None,
+        from_graph: traced.Tensors | None = None,
     ) -> None:
-        """Step with the options in `groups`. A graph passes its own (position, param, grad)."""
+        """Step with the options in `groups`, and with a graph's own tensors if it has any."""
         self._opt_called = True
         self._refuse_in_slow_weights("step")
         if self._placeholders:
             self._drop_placeholders()
-        capture.refuse()
-        keys: list[Tensor] = []
-        owners: list[int] = []
-        if len(settings := self._settings) != len(groups):
-            settings = self._settings = [options.Options()] * len(groups)
+        engine.refuse_capture()
+        if len(self._readers) != len(groups):
+            self._readers = [options.Reader(self.rule) for _ in groups]
+        everyone, owners, settings = [], [], []
         for i, group in enumerate(groups):
             if "step_counter" in group:
                 peers.refuse_unconverted(group)
-            keys += group["params"]
+            everyone += group["params"]
             owners += [i] * len(group["params"])
-            settings[i] = options.read(group, settings[i])
-        if traced is None:
-            params, grads = keys, [*map(_GRAD, keys)]
+            settings.append(self._readers[i].read(group))
+
+        if from_graph is None:
+            grads = list(map(_GRAD, everyone))
+            positions = [i for i, grad in enumerate(grads) if grad is not None]
         else:
-            params, grads = [*keys], [None] * len(keys)
-            for i, param, grad in traced:
-                params[i], grads[i] = param, grad
-            inputs.check_ties(params, keys)
+            positions, params, grads = from_graph
+        keys = everyone
+        if len(positions) < len(everyone):
+            keys, owners = [everyone[i] for i in positions], [owners[i] for i in positions]
+            grads = [x for x in grads if x is not None]
+        if from_graph is None:
+            params = keys
+        else:
+            traced.check_ties(params, keys)
+        if not keys:
+            return
+
         # A tensor's hash is slow, and the state is usually in the parameters' order already.
         in_order = len(self.state) == len(keys) and all(map(operator.is_, self.state, keys))
-        states: list[Any] = [*self.state.values()] if in_order else [*map(self.state.get, keys)]
+        states: list[Any] = list(self.state.values() if in_order else map(self.state.get, keys))
         new = {}
         if not all(states):
-            if lacking := [i for i, x in enumerate(states) if not x and grads[i] is not None]:
-                new = allocate.states({keys[i]: settings[owners[i]].state_dtype for i in lacking})
-                states = [*map(new.get, keys, states)]
-            columns: list[list[Any]] = [keys, params, grads, owners, states]
-            keys, params, grads, owners, states = ([*compress(x, columns[-1])] for x in columns)
-        self._engine.step(
-            Batch(params, grads, states, owners, settings, lambda: inputs.labels(groups, keys))
-        )
+            lacking = [i for i, state in enumerate(states) if not state]
+            state_dtypes = [settings[owners[i]].state_dtype for i in lacking]
+            made = allocate.states(self.rule, [keys[i] for i in lacking], state_dtypes)
+            for i, state in zip(lacking, made, strict=True):
+                states[i] = new[keys[i]] = state
+        self._engine.step(Live(positions, params, grads, states, owners, settings, groups))
         if new:
             self.state.update(new)
-            self.state.update({key: self.state.pop(key) for key in keys})  # for `in_order`
+        if not in_order and len(keys) == len(everyone) == len(self.state):
+            self.state.update({key: self.state.pop(key) for key in keys})
 
     def _drop_placeholders(self) -> None:
         """Forget the state that `state_dict` made up, since the parameters may have changed."""
@@ -214,11 +226,12 @@ class Ranger(torch.optim.Optimizer):
         self._drop_placeholders()
         if not any(self.state.values()):  # a distributed checkpoint is loaded into these buffers
             for group in self.param_groups:
-                params = filter(checkpoint.is_trainable, group["params"])
-                self._placeholders |= allocate.states(dict.fromkeys(params, group["state_dtype"]))
+                params = list(filter(checkpoint.is_trainable, group["params"]))
+                made = allocate.states(self.rule, params, [group["state_dtype"]] * len(params))
+                self._placeholders |= zip(params, made, strict=True)
             self.state.update(self._placeholders)
         with self.register_state_dict_post_hook(
-            lambda _, packed: checkpoint.write(packed, self.param_groups), prepend=True
+            lambda _, packed: checkpoint.write(self.rule, packed, self.param_groups), prepend=True
         ):
             return super().state_dict()
 
@@ -231,7 +244,7 @@ class Ranger(torch.optim.Optimizer):
         rates = [group["lr"] for group in self.param_groups]
 
         def before(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
-            groups, loaded = checkpoint.read(saved, self.param_groups)
+            groups, loaded = checkpoint.read(self.rule, saved, self.param_groups)
             states.update(loaded)
             return {"state": {}, "param_groups": groups}
 
@@ -259,6 +272,8 @@ class Ranger(torch.optim.Optimizer):
     @contextlib.contextmanager
     def slow_weights(self) -> Iterator[None]:
         """Put the slow weights into the model for the length of a `with` block."""
+        if "slow_buffer" in self.rule.program.single:
+            raise RuntimeError("this rule's slow_buffer does not follow the weights")
         was_showing, self._showing_slow_weights = self._showing_slow_weights, True
         try:
             with slow.shown(self.state):
@@ -275,4 +290,4 @@ class Ranger(torch.optim.Optimizer):
         """Report what `step()` runs: formulas, graphs and kernels. It changes nothing."""
         from ranger_compiled.explain.report import Report
 
-        return Report(self.param_groups, self.state, self._engine.compile)
+        return Report(self.rule, self.param_groups, self.state, self._engine.compile)

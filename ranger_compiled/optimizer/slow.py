@@ -1,14 +1,13 @@
 """Move the slow weights into the model and out again."""
 
 import contextlib
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from ranger_compiled.engine import sharding
 from ranger_compiled.functional.leaf import State
+from ranger_compiled.runtime import sharding
 
 
 def _stepped(states: Mapping[Tensor, State]) -> dict[Tensor, State]:
@@ -19,14 +18,8 @@ def _stepped(states: Mapping[Tensor, State]) -> dict[Tensor, State]:
 @torch.no_grad()
 def _overwrite(params: Sequence[Tensor], values: Sequence[Tensor]) -> None:
     """Set the weights, and drop the copies of them that a forward pass would use instead."""
-    if any(map(sharding.is_sharded, params)) and (
-        fsdp := sys.modules.get("torch.distributed.fsdp")
-    ):
-        from torch.distributed._composable_state import _module_state_mapping
-
-        for module in list(_module_state_mapping):
-            if isinstance(module, fsdp.FSDPModule):
-                module.reshard()  # a root keeps its gathered weights after a forward pass
+    if any(map(sharding.is_sharded, params)):
+        sharding.drop_gathered_weights()
     for param, value in zip(params, values, strict=True):
         param.copy_(value)
     torch.clear_autocast_cache()

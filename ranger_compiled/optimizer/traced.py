@@ -5,29 +5,48 @@ the counts stay out of the graph, so neither warm-up nor a sync makes it recompi
 """
 
 import itertools
+import operator
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._dynamo.comptime import ComptimeContext, comptime
 
-from ranger_compiled import options
-from ranger_compiled.functional import leaf
+from ranger_compiled import options, private
+from ranger_compiled.functional import schedule
+from ranger_compiled.ir import spec
+from ranger_compiled.runtime import memory
 
 if TYPE_CHECKING:
     from ranger_compiled.optimizer.ranger import Ranger
 
 _optimizers: "weakref.WeakValueDictionary[int, Ranger]" = weakref.WeakValueDictionary()
 _handles = itertools.count()
-_REST = [x for x in options.DEFAULTS if x not in (*options.REAL, "betas", "state_dtype", "seed")]
 
 
-def register(optimizer: "Ranger") -> int:
-    """Return the number by which a graph refers to `optimizer`."""
-    handle = next(_handles)
+class Tensors(NamedTuple):
+    """The parameters that have a gradient, as a graph has them."""
+
+    positions: list[int]
+    params: list[Tensor]
+    grads: list[Tensor]
+
+
+class Registered(NamedTuple):
+    """How a graph refers to an optimizer, and carries its options."""
+
+    handle: int
+    reals: tuple[str, ...]  # as tensors
+    scheduled: tuple[str, ...]  # those of `reals` that are expected to change
+    constants: tuple[str, ...]
+
+
+def register(optimizer: "Ranger") -> Registered:
+    handle, rule = next(_handles), optimizer.rule
     _optimizers[handle] = optimizer
-    return handle
+    reals = tuple(options.real_names(rule))
+    scheduled = "lr", "beta1", *(name for name in reals if name not in spec.RANGER.options)
+    return Registered(handle, reals, scheduled, tuple(x for x in rule.options if x not in reals))
 
 
 def _run(
@@ -39,12 +58,12 @@ def _run(
     positions: list[int],
 ) -> None:
     optimizer = _optimizers[handle]
-    groups, values, constants = [], iter(reals), iter(rest)
+    names, groups, values, constants = optimizer._traced, [], iter(reals), iter(rest)
     for group in optimizer.param_groups:
-        now: dict[str, Any] = dict(zip(options.REAL, values, strict=False))
-        now |= dict(zip(_REST, constants, strict=False))
-        groups.append({**group, **now, "betas": (now["beta1"], now["beta2"])})
-    optimizer._update(groups, zip(positions, params, grads, strict=True))
+        now: dict[str, Any] = dict(zip(names.reals, values, strict=False))
+        now |= zip(names.constants, constants, strict=False)
+        groups.append(group | options.as_group(now))
+    optimizer._update(groups, Tensors(positions, params, grads))
 
 
 _library = torch.library.Library("ranger_compiled", "FRAGMENT")
@@ -57,28 +76,42 @@ _library.impl("step", _run, "CompositeExplicitAutograd")
 torch.library.register_fake("ranger_compiled::step", lambda *_: None)
 
 
-def _expect_a_scheduler(frame: ComptimeContext) -> None:
-    """Make symbolic the floats that schedulers change. Each would recompile at its first change."""
-    with torch._dynamo.config.patch(assume_static_by_default=False):
-        for name in ("lr", "beta1"):
-            frame.get_local(name).is_dynamic()  # Dynamo decides when it first looks
-
-
-def step(groups: list[dict[str, Any]], handle: int) -> None:
+def step(groups: list[dict[str, Any]], names: Registered) -> None:
     """Record a step in the graph that is being traced."""
     params = [param for group in groups for param in group["params"]]
     positions = [i for i, param in enumerate(params) if param.grad is not None]
     params = [params[i] for i in positions]
     # The options go through the graph because Dynamo defers writes to a group until after it.
-    reals, rest = [], [float(group[name]) for group in groups for name in _REST]
+    reals, rest = [], [float(group[name]) for group in groups for name in names.constants]
     for group in groups:
-        lr, (beta1, beta2) = group["lr"], group["betas"]
-        comptime(_expect_a_scheduler)
-        named = {**group, "lr": lr, "beta1": beta1, "beta2": beta2}
-        for name in options.REAL:
-            x = named[name]
-            reals.append(x if isinstance(x, Tensor) else leaf.float_as_tensor(x, "cpu"))
+        beta1, beta2 = group["betas"]
+        for name in names.reals:
+            option = beta1 if name == "beta1" else beta2 if name == "beta2" else group[name]
+            if name in names.scheduled:  # or it would recompile at its first change
+                private.comptime(private.make_symbolic)
+            is_tensor = isinstance(option, Tensor)
+            reals.append(option if is_tensor else schedule.float_as_tensor(option, "cpu"))
     with torch.no_grad():
         torch.ops.ranger_compiled.step(
-            params, [param.grad for param in params], reals, rest, handle, positions
+            params, [param.grad for param in params], reals, rest, names.handle, positions
+        )
+
+
+def check_ties(traced: list[Tensor], params: list[Tensor]) -> None:
+    """Raise if a graph would step one weight's memory in place of another's.
+
+    Where weights are tied, it rebuilds all in their storage from one, at the offsets that they had.
+    """
+    if all(map(operator.is_, traced, params)):
+        return
+    storages = [x.untyped_storage().data_ptr() for x in traced]
+    tied = memory.overlapping([x.data_ptr() for x in traced], list(map(memory.extent, traced)))
+    shifts: dict[int, set[int]] = {storages[i]: set() for i in tied}
+    for storage, x, param in zip(storages, traced, params, strict=True):
+        if storage in shifts and x.numel():
+            shifts[storage].add(x.data_ptr() - param.data_ptr())  # not 0 if the graph has a copy
+    if any(len(found) > 1 for found in shifts.values()):
+        raise RuntimeError(
+            "weights that shared a storage were untied after this step was compiled, and "
+            "torch.compile does not notice. Call torch.compiler.reset() after untying them."
         )

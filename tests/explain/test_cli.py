@@ -14,6 +14,7 @@ from tests.training import python
         ("explain --shape 768x3072 --stage python", "expm1(t*log(beta2))"),
         ("explain --shape 768,3072 --stage graph", "aten.sqrt"),
         ("explain --shape 768x3072 --dtype bfloat16 --stage kernel", "at::BFloat16"),
+        ("explain --shape 768x3072 --stage code", "loadu(theta_in + "),
         ("schedule", "The first rectified step is 6."),
         ("schedule --beta2 0.9 --threshold 10", "The first rectified step is 13."),
         ("schedule --beta2 0.5", "No step is ever rectified."),

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from ranger_compiled import Ranger, export_mlir, functional
+from tests import rules
 from tests.training import gradients, parameters
 
 
@@ -35,6 +36,20 @@ def test_one_module_follows_ranger_for_any_shape_and_lr(dialect):
                 values, (param.detach(), *optimizer.state[param].values()), strict=True
             ):
                 np.testing.assert_allclose(got, wanted, rtol=2e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize("rule", [rules.ROWS, rules.TOTALS], ids=["rows", "totals"])
+def test_an_edited_rule_is_exported(rule):
+    step = load(export_mlir((None, None), dialect="linalg", rule=rule, k=4))
+    param = parameters([(5, 7)])[0].detach()
+    state = functional.init(param, rule=rule)
+    values = [x.numpy() for x in (param, *state.values())]
+    for t in range(13):
+        (grad,) = gradients([param], t)
+        param, state = functional.step(param, grad, state, rule=rule, k=4, lr=0.5)
+        values = [x.to_host() for x in step(values[0], grad.numpy(), np.array(0.5), *values[1:])]
+    for got, wanted in zip(values, (param, *state.values()), strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=1e-5, atol=1e-5)
 
 
 def test_the_step_size_is_computed_in_float64():

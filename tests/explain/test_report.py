@@ -4,7 +4,8 @@ import torch
 from torch._dynamo.testing import CompileCounter
 
 from ranger_compiled import Ranger
-from ranger_compiled.engine.kernel import Kernel
+from ranger_compiled.kernels.kernel import Kernel
+from tests import rules
 from tests.training import assert_same, parameters, snapshot, train
 
 
@@ -17,8 +18,10 @@ def test_the_sources_are_those_of_the_kernels_that_step_calls(device, monkeypatc
         compile=True,
     )
     before = {kernel.source for kernel in optimizer.explain().kernels}
-    called, call = set(), Kernel.bind
-    monkeypatch.setattr(Kernel, "bind", lambda self, *x: called.add(self.source) or call(self, *x))
+    called, call = set(), Kernel.update
+    monkeypatch.setattr(
+        Kernel, "update", lambda self, *x: called.add(self.generated.source) or call(self, *x)
+    )
     train(optimizer, 8)
     assert before == called == {kernel.source for kernel in optimizer.explain().kernels}
     assert all(("@triton.jit" if device == "cuda" else 'extern "C"') in source for source in called)
@@ -26,7 +29,7 @@ def test_the_sources_are_those_of_the_kernels_that_step_calls(device, monkeypatc
 
 def test_the_table_names_parameters_traffic_and_the_first_update():
     text = str(Ranger(torch.nn.Linear(599, 100).named_parameters(), compile=True).explain())
-    row = next(line for line in text.splitlines() if "usual steps" in line)
+    row = next(line for line in text.splitlines() if "kernel_0" in line)
     for cell in ("compiled", "float32", "cpu", "1 of 2", "none", "1,760,000", "weight"):
         assert cell in row
     assert "Updates begin at step 6" in text
@@ -70,6 +73,24 @@ def test_every_stage_is_saved(tmp_path):
     assert "def update(theta" in files["lowered.py"]
     assert "aten.sqrt" in files["kernel_0.graph.txt"]
     assert files["kernel_0.py"] == report.kernels[0].source
+    assert files["kernel_0.cpp"] == report.kernels[0].code
+    assert files["kernel_0.cpp"].startswith("#include")
+    assert files["kernel_0.cpp"] in files["kernel_0.py"]
+
+
+def test_it_shows_the_rule_that_runs_under_the_rules_names(tmp_path):
+    report = Ranger(parameters([(10, 100)]), rule=rules.TOTALS, compile=True).explain()
+    files = {path.name: path.read_text("utf-8") for path in report.save(tmp_path)}
+    assert "norm_t = gamma*norm + (1 - gamma)*Param.mean(m_t**2/scale**2)" in str(report)
+    assert "Updates begin" not in str(report)
+    assert "Model.sum(g**2)" in files["spec.txt"]
+    assert r"\operatorname{max}_{\mathrm{Model}}" in files["spec.tex"]
+    assert "def next_single(norm" in files["lowered.py"]
+    for name in ("theta_in", "theta_out", "m_out", "beta1_in", "gamma_in", "norm_in"):
+        assert name in report.kernels[0].code
+    assert "in_ptr" not in report.kernels[0].code
+    # Two passes come first: one reads θ and g, and one reads g, m and v.
+    assert "49,333" in str(report)
 
 
 def test_a_notebook_typesets_the_formulas_and_names_stay_text():

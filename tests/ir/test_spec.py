@@ -103,8 +103,8 @@ def test_lookahead_starts_from_the_first_weights_and_syncs_every_k_steps(count, 
     assert (expand(spec.theta_t, given), expand(spec.phi_t, given)) == expected
 
 
-def test_slow_weights_are_unread_and_unchanged_unless_they_are_needed():
+def test_slow_weights_are_unread_and_unchanged_unless_a_rare_condition_holds():
     for first, sync in itertools.product([True, False], repeat=2):
         given = {spec.first: first, spec.sync: sync, spec.theta_fast: x}
         idle = expand(spec.phi_t, given) == phi and not expand(spec.theta_t, given).has(phi)
-        assert idle != bool(spec.NEEDED_WHEN["slow_buffer"].subs(given))
+        assert idle != any(given[condition] for condition in spec.RANGER.rare)

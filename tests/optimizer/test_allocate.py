@@ -11,6 +11,7 @@ import torch
 
 from ranger_compiled import Ranger
 from ranger_compiled.functional import leaf
+from ranger_compiled.ir import spec
 from ranger_compiled.optimizer import allocate
 from tests.training import assert_same, parameters, train
 
@@ -24,12 +25,12 @@ def test_the_buffers_are_those_of_the_pure_step(device, state_dtype):
     params = [x for dtype in dtypes for x in parameters(shapes, device, dtype)]
     (image,) = parameters([(2, 3, 4, 6)], device)
     params += image.to(memory_format=torch.channels_last), image[..., ::2], image.transpose(0, 3)
-    states = allocate.states(dict.fromkeys(params, state_dtype))
-    for param in params:
-        assert states[param].pop("step") == 0
-        wanted = leaf.buffers(param, state_dtype)
-        torch.testing.assert_close(states[param], wanted, rtol=0, atol=0, check_stride=True)
-        assert all(x.untyped_storage().nbytes() == x.nbytes for x in states[param].values())
+    states = allocate.states(spec.RANGER, params, [state_dtype] * len(params))
+    for param, state in zip(params, states, strict=True):
+        assert state.pop("step") == 0
+        wanted = leaf.buffers(spec.RANGER, param, state_dtype)
+        torch.testing.assert_close(state, wanted, rtol=0, atol=0, check_stride=True)
+        assert all(x.untyped_storage().nbytes() == x.nbytes for x in state.values())
 
 
 @pytest.mark.parametrize("resumed", [False, True])

@@ -9,7 +9,7 @@ from torch.optim import lr_scheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ranger_compiled import Ranger, functional
-from ranger_compiled.engine import cache
+from ranger_compiled.kernels import cache
 from tests.training import assert_same, gradients, parameters, params_of, snapshot, train
 
 

@@ -1,6 +1,7 @@
 """Scenarios that `test_distributed` runs in two processes."""
 
 import copy
+import itertools
 import os
 import sys
 import traceback
@@ -23,7 +24,8 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from ranger_compiled import Ranger
-from ranger_compiled.engine import sharding
+from ranger_compiled.runtime import sharding
+from tests import rules
 from tests.training import gradients, parameters
 
 OPTIONS = {"lr": 0.5, "compile": True}
@@ -163,9 +165,52 @@ def split_rows(folder):
 
 def rows_split_twice(folder):
     """Two groups of the same two ranks stand for a 2 x 2 mesh."""
-    grad = torch.full((3, 2), 1.0 + dist.get_rank())
-    rows = sharding.Rows(8, (dist.new_group(), dist.new_group()))
-    assert sharding.start_row_means({0: (grad, rows)})()[0].tolist() == [[1.5]] * 3
+    sums, groups = torch.full((3,), 1.0 + dist.get_rank()), (dist.new_group(), dist.new_group())
+    sharding.complete([sharding.Partial(sums, "sum", groups)])
+    assert sums.tolist() == [6.0] * 3
+
+
+def reductions_go_by_the_global_tensor(folder):
+    mesh = init_device_mesh("cpu", (2,))
+    cases = [((5, 7), Shard(0)), ((5, 7), Shard(1)), ((9,), Shard(0)), ((1, 6), Shard(0))]
+    cases += [((4, 1, 3), Shard(1)), ((3, 4), Replicate()), ((1,), Shard(0)), ((2, 3), None)]
+    for rule, compile in itertools.product((rules.ROWS, rules.TOTALS), (True, False)):
+        plain = parameters([shape for shape, _ in cases])
+
+        def spread(tensors):
+            pairs = zip(tensors, (how for _, how in cases), strict=True)
+            return [distribute_tensor(x.clone(), mesh, [y]) if y else x.clone() for x, y in pairs]
+
+        params = spread([x.detach() for x in plain])
+        ours = Ranger(params, lr=0.5, rule=rule, compile=compile)
+        alone = Ranger(plain, lr=0.5, rule=rule, compile=False)
+        for t in range(13):
+            grads = gradients(plain, t)
+            for param, grad in zip(params + plain, spread(grads) + grads, strict=True):
+                param.grad = grad
+            ours.step(), alone.step()
+            if t == 7:
+                ours.load_state_dict(ours.state_dict())
+        torch.testing.assert_close(whole(params), plain)
+        for param, same in zip(params, plain, strict=True):
+            got, wanted = (list(x.values()) for x in (ours.state[param], alone.state[same]))
+            torch.testing.assert_close(whole(got), wanted)
+
+
+def checkpoint_of_a_rule(folder):
+    def make(seed):
+        model = fully_shard(network(seed), mesh=init_device_mesh("cpu", (2,)))
+        return model, Ranger(model.parameters(), rule=rules.TOTALS, gamma=0.2 + seed / 2, **OPTIONS)
+
+    model, optimizer = make(0)
+    fit(model, optimizer, range(8), my_half())
+    saved = dict(zip("mo", dsd.get_state_dict(model, optimizer), strict=True))
+    dcp.save(saved, checkpoint_id=folder / "rule")
+    fit(model, optimizer, range(8, 14), my_half())
+    resumed = resume(*make(1), folder / "rule", part=my_half())
+    torch.testing.assert_close(
+        whole(resumed.parameters()), whole(model.parameters()), rtol=0, atol=0
+    )
 
 
 def checkpoint(folder):
@@ -226,11 +271,14 @@ def fsdp1(folder):
         )
         with pytest.raises(ValueError, match=r"fully_shard.*use_gc=False"):
             Ranger(model.parameters())
+        with pytest.raises(ValueError, match="other reductions"):
+            Ranger(model.parameters(), use_gc=False, rule=rules.TOTALS)
         fit(model, Ranger(model.parameters(), use_gc=False, **OPTIONS), range(7), my_half())
 
 
 SCENARIOS = ddp, zero, fsdp2, fsdp2_compiled_step, tensor_parallel, split_rows, checkpoint
 SCENARIOS += zero_from_another_ranger, rows_split_twice, asking_for_state, bf16_replicas, fsdp1
+SCENARIOS += reductions_go_by_the_global_tensor, checkpoint_of_a_rule
 
 
 def main(rank, folder):

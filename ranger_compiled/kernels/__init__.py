@@ -1,0 +1,1 @@
+"""A lowered rule as checked machine code. Inductor is imported only when a kernel is wanted."""

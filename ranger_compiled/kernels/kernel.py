@@ -1,0 +1,70 @@
+"""A loaded kernel, and the two ways to call it."""
+
+import functools
+from array import array
+
+import torch
+from torch import Tensor
+
+from ranger_compiled.functional import leaf, precision
+from ranger_compiled.ir.lower import Sweep
+from ranger_compiled.kernels import table
+from ranger_compiled.kernels.table import Table
+from ranger_compiled.kernels.variant import LONG_ROW, Generated, Variant
+
+
+@functools.cache
+def _noise(device: torch.device) -> Tensor:
+    """Reading rounding noise is quicker than making it."""
+    places = torch.arange(precision.NOISE_PERIOD + LONG_ROW, device="cpu")
+    return precision.noise(places).to(device)
+
+
+class Kernel:
+    """Sweeps the leaves of a table.
+
+    `coefficients` has a row for each cohort, and `totals` a float64 row for each of the rule's.
+    """
+
+    def __init__(self, variant: Variant, generated: Generated) -> None:
+        from ranger_compiled.kernels import inductor
+
+        self.variant, self.generated = variant, generated
+        self.module = inductor.load(generated.source)
+        self.columns = table.columns(variant)
+        self.slot_columns = {slot: f"{x}_ptr" for slot, x in table.pointers(variant).items()}
+        self.typecode = "d" if variant.working_dtype == torch.float64 else "f"
+        self.sweeps = [x for x in variant.rule.program.sweeps if not x.is_over_rows]
+        self._noise = _noise(variant.device) if variant.needs_noise else None
+
+    @property
+    def per_tile(self) -> int:
+        """How many numbers its calls allocate for each tile."""
+        scratch = sum(count for _, count in getattr(self.module, "SWEEPS", ()))
+        return scratch + sum(len(sweep.reductions) for sweep in self.sweeps)
+
+    def update(self, leaves: Table, coefficients: array | Tensor, totals: Tensor | None) -> None:
+        if leaves.tiles:
+            memory = leaves.numbers, coefficients, totals, None, self._noise
+            last = len(self.sweeps) - 1
+            self.variant.target.launch(self, last, leaves.leaves, leaves.tiles, memory)
+
+    def reduce(
+        self, sweep: Sweep, leaves: Table, coefficients: array | Tensor, totals: Tensor
+    ) -> list[Tensor]:
+        """Return each reduction of `sweep` over each leaf. No order depends on the threads."""
+        target, device = self.variant.target, self.variant.device
+        index = [x.reductions for x in self.sweeps].index(sweep.reductions)
+        partials = totals.new_empty(len(sweep.reductions), leaves.tiles)
+        for row, reduced in zip(partials, sweep.reductions, strict=True):
+            row.fill_(leaf.IDENTITY[reduced.operation])
+        if leaves.tiles:
+            memory = leaves.numbers, coefficients, totals, partials, None
+            target.launch(self, index, leaves.leaves, leaves.tiles, memory)
+        offsets = target.upload(leaves.numbers[: leaves.leaves + 1], device)
+        return [
+            torch.segment_reduce(  # its checks would wait for a GPU
+                row, operation, offsets=offsets, unsafe=True, initial=leaf.IDENTITY[operation]
+            )
+            for row, (_, _, operation) in zip(partials, sweep.reductions, strict=True)
+        ]

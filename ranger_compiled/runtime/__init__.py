@@ -1,0 +1,1 @@
+"""Steps many tensors in place, through kernels or eagerly. It knows no buffer by name."""

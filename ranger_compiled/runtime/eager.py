@@ -1,0 +1,73 @@
+"""The same sweeps without a compiler. Large tensors are cut into blocks, and small ones packed."""
+
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from ranger_compiled.functional import leaf
+from ranger_compiled.ir import Rule
+from ranger_compiled.ir.lower import Sweep
+from ranger_compiled.runtime.context import Context
+from ranger_compiled.runtime.packs import Packs
+
+_CPU_BLOCK, _ACCELERATOR_BLOCK = 1 << 19, 1 << 22  # the most elements to take at once
+
+
+def _blocks(
+    context: Context, i: int, index: int
+) -> Iterator[tuple[Sweep, leaf.Tensors, leaf.Values]]:
+    """Yield what sweep number `index` needs, for each block of whole rows of leaf `i`."""
+    (sweeps, values), tensors = context.of(i), context.tensors(i)
+    param = context.columns["param"][i]
+    block = _CPU_BLOCK if param.is_cpu else _ACCELERATOR_BLOCK
+    parts = [(tensors, values)]
+    if param.numel() > block:
+        height = max(1, block * len(param) // param.numel())
+        by_row = context.row_results.get(i, {}) if param.ndim > 1 else {}
+        cuts = [slice(start, start + height) for start in range(0, len(param), height)]
+        parts = [
+            (
+                {slot: x[cut] for slot, x in tensors.items()},
+                values | {name: x[cut] for name, x in by_row.items()},
+            )
+            for cut in cuts
+        ]
+    for tensors, values in parts:
+        rows = leaf.measured(context.rule, sweeps[index], tensors, values, param.ndim)
+        yield sweeps[index], tensors, values | rows
+
+
+def reduce(context: Context, i: int, index: int) -> list[Tensor]:
+    """Return the reductions of sweep number `index`, over this process's part of leaf `i`."""
+    totals: list[Tensor] = []
+    for sweep, tensors, values in _blocks(context, i, index):
+        results = leaf.reduced(context.rule, sweep, tensors, values, tensors["grad"].ndim)
+        totals = [
+            leaf.COMBINE[operation](totals[j], results[name]) if totals else results[name]
+            for j, (name, _, operation) in enumerate(sweep.reductions)
+        ]
+    return totals
+
+
+def _update(rule: Rule, sweep: Sweep, tensors: leaf.Tensors, values: leaf.Values) -> list[str]:
+    """Update `tensors` in place, and return the slots that changed."""
+    new = leaf.advanced(rule, sweep, tensors, values)
+    pending = {slot: x for slot, x in new.items() if x is not tensors[slot]}
+    for slot, x in pending.items():
+        if any(x is tensors[other] for other in pending):  # it is about to be overwritten
+            pending[slot] = x.clone()
+    for slot, x in pending.items():
+        tensors[slot].copy_(x)
+    return list(new)
+
+
+def update(context: Context) -> None:
+    """Update the leaves that have no kernel."""
+    plan = context.plan
+    if plan.packs is None or plan.packs.cohorts != context.cohorts.of_leaves:
+        plan.packs = Packs(context)
+    for pack in plan.packs.packs:
+        pack.write_back(context, _update(context.rule, *pack.gather(context)))
+    for i in plan.packs.rest:
+        for block in _blocks(context, i, -1):
+            _update(context.rule, *block)

@@ -1,0 +1,62 @@
+"""Sort the live leaves into batches, each of which one kernel takes in one call."""
+
+import operator
+from collections.abc import Mapping
+from itertools import compress, repeat
+from typing import Any
+
+from ranger_compiled.ir import Rule
+from ranger_compiled.kernels.kernel import Kernel
+from ranger_compiled.kernels.table import Table
+from ranger_compiled.runtime.layout import Layout
+
+
+class Batch:
+    """The `members` that share a kernel, and their table."""
+
+    def __init__(self, kernel: Kernel, members: list[int], layouts: list[Layout]) -> None:
+        self.kernel, self.members = kernel, members
+        self.is_all = len(members) == len(layouts)
+        own = self.pick(layouts)
+        self.table = Table(kernel.columns, [x.geometry for x in own], [x.facts for x in own])
+        self._written: dict[str, list[int]] = {}
+
+    def pick(self, column: list[Any]) -> list[Any]:
+        return column if self.is_all else list(map(column.__getitem__, self.members))
+
+    def point(self, addresses: Mapping[str, list[int]], cohorts: list[int]) -> None:
+        """Bring the table up to date. A list that is the same object as before has not changed."""
+        for slot, column in self.kernel.slot_columns.items():
+            if (now := addresses[slot]) is not self._written.get(slot):
+                self.table.write(column, self.pick(now))
+                self._written[slot] = now
+        if cohorts != self._written.get("step"):
+            self.table.write("cohort", self.pick(cohorts))
+            self._written["step"] = cohorts
+
+
+class Plan:
+    """It lasts for as long as the same leaves are live, with the same layouts and the same ties."""
+
+    def __init__(self, rule: Rule, layouts: list[Layout], tied: set[int]) -> None:
+        self.layouts, self.tied = layouts, tied
+        kernels = [x.kernel for x in layouts]
+        for i in tied:
+            kernels[i] = None
+
+        def members(kernel: Kernel | None) -> list[int]:
+            return list(compress(range(len(layouts)), map(operator.is_, kernels, repeat(kernel))))
+
+        self.batches = [Batch(x, members(x), layouts) for x in dict.fromkeys(kernels) if x]
+        self.eager = members(None)
+        # The leaves whose rows are reduced ahead of the sweep that needs them.
+        given = [i for i in self.eager if layouts[i].variant.rows != "whole"]
+        given += [i for x in self.batches if x.kernel.variant.rows != "whole" for i in x.members]
+        self.given = sorted(given)
+        variants = [x.kernel.variant for x in self.batches] + [
+            layouts[i].variant for i in self.eager
+        ]
+        self.has_residual = any(x.dtypes[-1][0] == "residual" for x in variants)
+        self.is_aligned = any(x.aligned for x in variants)
+        self.is_direct = not (self.eager or self.given or rule.program.totals)
+        self.packs: Any = None  # the eager path's, for the cohorts that it last met
