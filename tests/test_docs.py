@@ -6,6 +6,7 @@ import shlex
 import pytest
 import torch
 
+from ranger_compiled import Ranger
 from ranger_compiled.explain import cli, formulas
 from ranger_compiled.ir import spec
 from tests.training import ROOT, python
@@ -29,6 +30,36 @@ def test_examples_run(page, tmp_path, monkeypatch):
         exec(compile(code, str(page), "exec"), names)
 
 
+def test_the_rules_that_are_taught_do_what_the_page_says(compile):
+    names = {}
+    for _, _, code in blocks(ROOT / "docs/rules.md", "python"):
+        exec(code, names)
+    start, first, second = torch.randn(3, 4, 6, dtype=torch.float64)
+
+    def run(name):
+        """Take two SGD steps, of which only the second moves. Return the move and the state."""
+        param = start.clone()
+        options = {"betas": (0.5, 0.999), "degenerated_to_sgd": True, "use_gc": False}
+        optimizer = Ranger([param], rule=names[name], compile=compile, **options)
+        for lr, grad in (0, first), (0.75, second):  # that undoes the bias correction
+            param.grad, optimizer.param_groups[0]["lr"] = grad, lr
+            optimizer.step()
+        return start - param, optimizer.state[param]
+
+    def clip(grad):
+        lengths = start.norm(dim=1, keepdim=True) / grad.norm(dim=1, keepdim=True)
+        return grad * (0.01 * lengths).clamp(max=1)
+
+    m = first / 4 + second / 2
+    belief = 0.999e-3 * (first / 2) ** 2 + 1e-3 * (second - m) ** 2
+    mask = (m * second > 0).double()
+    assert not mask.all()
+    torch.testing.assert_close(run("adabelief")[1]["exp_avg_sq"], belief)
+    torch.testing.assert_close(run("cautious")[0], m * mask / mask.mean(1, keepdim=True))
+    torch.testing.assert_close(run("clipped")[0], clip(first) / 4 + clip(second) / 2)
+    torch.testing.assert_close(run("trusting")[0], m * start.norm() / m.norm())
+
+
 def test_commands_run(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     ((_, _, commands),) = blocks(ROOT / "docs/inspecting.md", "sh")
@@ -47,7 +78,7 @@ def test_the_formulas_are_those_of_the_spec():
 @pytest.mark.parametrize("block", blocks(ROOT / "docs/walkthrough.md", "text"), ids=lambda x: x[1])
 def test_excerpts_are_real(block, capsys):
     def unnumbered(text):  # the numbers in generated names differ between versions of torch
-        return {re.sub(r"(tmp|s|_|%|buf)\d+", r"\1", line.strip()) for line in text.splitlines()}
+        return {re.sub(r"(tmp|s|_|%|>\()\d+", r"\1", line.strip()) for line in text.splitlines()}
 
     _, stage, excerpt = block
     cli.main(["explain", "--shape", "768x3072", "--stage", *stage.split()])

@@ -58,7 +58,7 @@ def snapshot(optimizer):
 
 
 def joined(states):
-    """Add each residual to its weights. Only the sum is determined: a last bit can tip a rounding."""
+    """Add each residual to its weights, since a last bit can tip the rounding between them."""
     for state in states:
         state["param"] = state["param"] + state.pop("residual", 0)
     return states

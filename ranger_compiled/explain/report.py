@@ -81,7 +81,7 @@ def _passes(one: layout.Layout) -> list[list[str]]:
 def bytes_per_element(one: layout.Layout, k: int) -> float:
     """Return the least traffic of a step, averaged over a Lookahead cycle."""
     program, sizes = one.variant.rule.program, {x: y.itemsize for x, y in one.variant.dtypes}
-    moved = sizes["grad"] + sum(sizes[slot] for slots in _passes(one) for slot in slots)
+    moved: float = sizes["grad"] + sum(sizes[slot] for slots in _passes(one) for slot in slots)
     for slot in sizes.keys() - {"grad"}:
         moved += 2 * sizes[slot] / (1 if slot in (*program.usual_slots, "residual") else k)
     return moved

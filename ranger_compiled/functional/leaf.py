@@ -4,7 +4,7 @@
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ Tensors = Mapping[str, Tensor]
 Values = dict[str, Any]
 
 IDENTITY = {"sum": 0.0, "max": -math.inf}
-COMBINE = {"sum": torch.add, "max": torch.maximum}
+COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {"sum": torch.add, "max": torch.maximum}
 
 
 def buffers(rule: Rule, param: Tensor, state_dtype: torch.dtype | None) -> State:
@@ -76,8 +76,10 @@ def reduced(rule: Rule, sweep: Sweep, tensors: Tensors, values: Values, ndim: in
 
 
 def measured(rule: Rule, sweep: Sweep, tensors: Tensors, values: Values, ndim: int) -> Values:
-    """Return the row values of `sweep` for tensors of whole rows, after any row sweeps that the
-    `values` lack the results of."""
+    """Return the row values of `sweep` for tensors of whole rows.
+
+    It first runs each row sweep whose results are not yet in `values`.
+    """
     for earlier in sweep.row_sweeps:
         if earlier.reductions[0].name not in values:
             ready = values | row_values(earlier, values) if earlier.rows.outputs else values

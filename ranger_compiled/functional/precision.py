@@ -69,7 +69,7 @@ def join(param: Tensor, residual: Tensor) -> Tensor:
     return wide + torch.where(residual.abs() <= (wide.abs() + info.tiny) * info.eps, residual, 0)
 
 
-def noise_key(t: _Integer, seed: _Integer) -> _Integer:
+def noise_key(t: _Integer, seed: int) -> _Integer:
     """Hash a step count and a seed to a place in the noise. No product overflows an int64."""
     key = t
     for salt in (0x2545F491, seed % 2**31, seed // 2**31):

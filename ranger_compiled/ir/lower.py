@@ -114,7 +114,7 @@ class Program:
         results = {slot: stages.after[slot] for slot in self.single}
         self.next_single = differentiable.function("next_single", results)
 
-        known = {x: 0 for x in map(stages.renamed.get, rare) if x in stages.coefficients}
+        known = {stages.renamed[x]: 0 for x in rare if stages.renamed[x] in stages.coefficients}
         self.rare = tuple(x.name for x in known)
         self._usual = _folded(stages, self._general, known)
         self.usual = _Sweeps(stages, printer.TENSOR_NAMES, self._usual).all()[-1]
@@ -215,7 +215,8 @@ class _Sweeps:
 
     def _rounds(self) -> list[list[Symbol]]:
         """Group the reductions. Totals wait for the row reductions that they could need."""
-        stages, ready = self._stages, {}  # after which (totals, row reductions) each is known
+        stages = self._stages
+        ready: dict[Symbol, tuple[int, int]] = {}  # after how many sweeps of totals, then of rows
         for symbol, value in stages.equations.items():
             totals, rows = max([(0, 0), *(ready.get(x, (0, 0)) for x in value.free_symbols)])
             if reduced := stages.reductions.get(symbol):
@@ -245,7 +246,8 @@ class _Sweeps:
         return Sweep(reductions, tuple(row_sweeps), rows, self.function(name, results))
 
     def all(self) -> tuple[Sweep, ...]:
-        stages, sweeps = self._stages, []
+        stages = self._stages
+        sweeps: list[Sweep] = []
         for reduced in self._rounds():
             arguments = {x.name: self._equations[x] for x in reduced}
             sweeps.append(self._sweep(f"reduce{len(sweeps)}", reduced, arguments, sweeps))

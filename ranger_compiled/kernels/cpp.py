@@ -93,11 +93,11 @@ extern "C" void kernel(int64_t sweep, int64_t leaves, uintptr_t table, uintptr_t
     #pragma omp parallel if(work > 32768)  // less is done before a second thread could help
     for (int64_t leaf = 0; leaf < leaves; leaf++) {{
         // Each thread has an equal share of the work, in memory order.
-        const double before = step.entry(FIRST_WORK, leaf), after = step.entry(FIRST_WORK, leaf + 1);
+        const double from = step.entry(FIRST_WORK, leaf), to = step.entry(FIRST_WORK, leaf + 1);
         const int64_t tiles = step.entry(FIRST_TILE, leaf + 1) - step.entry(FIRST_TILE, leaf);
         auto first_tile_of = [&](int thread) -> int64_t {{
             const double done = double(work) * thread / omp_get_num_threads();
-            return tiles * std::clamp((done - before) / (after - before), 0.0, 1.0);
+            return tiles * std::clamp((done - from) / (to - from), 0.0, 1.0);
         }};
         const int64_t first = first_tile_of(omp_get_thread_num());
         const int64_t last = first_tile_of(omp_get_thread_num() + 1);
@@ -125,7 +125,7 @@ def _function(loops: "Loops") -> str:
             local.append(f"{_TYPES[dtype]} {name}[1];")
         else:
             parameters.append(f"{'const ' * name.endswith('_in')}{_TYPES[dtype]}* {name}")
-    signature = textwrap.fill(", ".join([*parameters, "int64_t n"]), 90).replace("\n", "\n        ")
+    signature = ",\n        ".join([*parameters, "int64_t n"])
     body = _indented([*local, loops.body], 1)
     return f"\nstatic C10_ALWAYS_INLINE void {loops.name}(\n        {signature}) {{\n{body}\n}}\n"
 
@@ -236,7 +236,7 @@ class Cpp(Target):
         self, kernel: Any, sweep: int, leaves: int, tiles: int, memory: tuple[Memory, ...]
     ) -> None:
         addresses = [
-            0 if x is None else x.buffer_info()[0] if type(x) is array else x.data_ptr()
+            0 if x is None else x.buffer_info()[0] if isinstance(x, array) else x.data_ptr()
             for x in memory
-        ]  # type: ignore[union-attr]
+        ]
         kernel.module.kernel(sweep, leaves, *addresses)

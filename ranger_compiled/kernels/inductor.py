@@ -113,7 +113,7 @@ class _Choices(InductorChoices):
         super().__init__()
         self.block = block
 
-    can_fuse = can_fuse_horizontal = staticmethod(lambda *_: True)
+    can_fuse = can_fuse_horizontal = staticmethod(lambda *_: True)  # type: ignore[assignment]
 
     def triton_kernel_kwargs(self, kind: Any, features: Any, *rest: Any) -> dict[str, Any]:
         from torch._inductor.codegen.triton import FixedTritonConfig
@@ -176,7 +176,8 @@ def _triton(backend: Any, names: Mapping[str, str], block: int) -> tuple[Any, st
 
 def _traced(routine: Routine, device: torch.device, n: Any) -> tuple[Any, list[Any], list[str]]:
     """Return the routine's graph, examples of its inputs, and the names of its outputs."""
-    examples, outputs = [n], []
+    examples = [n]
+    outputs: list[str] = []
     for dtype, length in routine.inputs.values():
         examples.append(torch.empty(n if length == EACH else length, dtype=dtype, device=device))
 
@@ -230,7 +231,7 @@ def _loops(name: str, graph: str, outputs: list[str], device: torch.device, bloc
     if any(x.is_extern() for x in nodes) or (has_elements and writers != nodes[-1:]):
         raise RuntimeError(f"Inductor did not fuse {name} into one loop")
 
-    backend = lowering.scheduler.get_backend(device)
+    backend: Any = lowering.scheduler.get_backend(device)
     if device.type == "cpu":
         arguments, body, sizes = _cpp(backend, names, block)
     else:

@@ -1,7 +1,6 @@
 """A loaded kernel, and the two ways to call it."""
 
 import functools
-from array import array
 
 import torch
 from torch import Tensor
@@ -10,7 +9,7 @@ from ranger_compiled.functional import leaf, precision
 from ranger_compiled.ir.lower import Sweep
 from ranger_compiled.kernels import table
 from ranger_compiled.kernels.table import Table
-from ranger_compiled.kernels.variant import LONG_ROW, Generated, Variant
+from ranger_compiled.kernels.variant import LONG_ROW, Generated, Memory, Variant
 
 
 @functools.cache
@@ -43,19 +42,21 @@ class Kernel:
         scratch = sum(count for _, count in getattr(self.module, "SWEEPS", ()))
         return scratch + sum(len(sweep.reductions) for sweep in self.sweeps)
 
-    def update(self, leaves: Table, coefficients: array | Tensor, totals: Tensor | None) -> None:
+    def update(self, leaves: Table, coefficients: Memory, totals: Tensor | None) -> None:
         if leaves.tiles:
             memory = leaves.numbers, coefficients, totals, None, self._noise
             last = len(self.sweeps) - 1
             self.variant.target.launch(self, last, leaves.leaves, leaves.tiles, memory)
 
     def reduce(
-        self, sweep: Sweep, leaves: Table, coefficients: array | Tensor, totals: Tensor
+        self, sweep: Sweep, leaves: Table, coefficients: Memory, totals: Tensor | None
     ) -> list[Tensor]:
         """Return each reduction of `sweep` over each leaf. No order depends on the threads."""
         target, device = self.variant.target, self.variant.device
         index = [x.reductions for x in self.sweeps].index(sweep.reductions)
-        partials = totals.new_empty(len(sweep.reductions), leaves.tiles)
+        partials = torch.empty(
+            len(sweep.reductions), leaves.tiles, dtype=torch.float64, device=device
+        )
         for row, reduced in zip(partials, sweep.reductions, strict=True):
             row.fill_(leaf.IDENTITY[reduced.operation])
         if leaves.tiles:

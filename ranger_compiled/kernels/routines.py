@@ -60,7 +60,7 @@ def _unpacked(
     values = {name: inputs[name].to(dtype) for name in names}
     for name in row_values if variant.rows == "pairs" else ():
         is_real = torch.arange(n, dtype=torch.int32, device=values[name].device) % 2 == 0
-        values[name] = torch.where(is_real, *values[name])
+        values[name] = torch.where(is_real, values[name][0], values[name][1])
     return tensors, values | {"like": tensors["grad"].new_empty(0, dtype=dtype)}
 
 

@@ -49,6 +49,10 @@ def {name}_tiles(leaves, tiles, table, coefficients, totals, partials, noise, sc
         entry, step = table + leaf, leaves + 1
 {body}
 """
+_FOOT = """
+
+SWEEPS = [{sweeps}]  # each with the scratch that a tile needs
+"""
 _FIND_A_WHOLE_ROW = """\
 start = (index - first_tile) * width
 n = tl.minimum(width, size - start).to(tl.int32)"""
@@ -65,7 +69,7 @@ def _type(dtype: torch.dtype) -> str:
 
 def _function(loops: "Loops") -> str:
     sizes = [f"{x}: tl.constexpr" if x.isupper() else x for x in loops.sizes]
-    signature = textwrap.fill(", ".join([*loops.arrays, *sizes]), 90).replace(":\n", ": ")
+    signature = ",\n".join([*loops.arrays, *sizes])
     body = textwrap.indent(loops.body, "    ")
     return f"\n\n@triton.jit\ndef {loops.name}(\n{textwrap.indent(signature, '    ')}\n):\n{body}\n"
 
@@ -176,7 +180,7 @@ class Triton(Target):
             shell, scratch = _sweep(variant, parts, loops)
             code += "".join(map(_function, loops.values())) + shell
             sweeps.append(f"({parts.main.name}_tiles, {scratch})")
-        code += f"\n\n# Each sweep, with the scratch that a tile needs.\nSWEEPS = [{', '.join(sweeps)}]\n"
+        code += _FOOT.format(sweeps=", ".join(sweeps))
         return Generated("\n".join(graphs), code, code)
 
     def upload(self, numbers: array, device: torch.device) -> Tensor:

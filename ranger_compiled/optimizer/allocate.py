@@ -5,7 +5,7 @@ the tensors' own records, a step on hundreds of tiny tensors takes a seventh les
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -33,7 +33,7 @@ def _side_by_side(params: list[Tensor], dtype: torch.dtype) -> Iterator[Tensor]:
     block, start = torch.zeros(sum(rooms), dtype=torch.uint8, device="cpu").untyped_storage(), 0
     for param, size, room in zip(params, sizes, rooms, strict=True):
         empty = torch.empty(0, dtype=dtype, device="cpu")
-        yield empty.set_(block[start : start + size], 0, param.shape)
+        yield empty.set_(block[start : start + size], 0, param.shape, param.stride())
         start += room
 
 
@@ -52,12 +52,13 @@ def states(
     for (param_dtype, state_dtype, is_small), members in kinds.items():
         some = [params[i] for i in members]
         for name, dtype in precision.state_dtypes(rule, param_dtype, state_dtype).items():
+            buffers: Iterable[Tensor]
             if name in rule.program.single:
-                buffers = (torch.zeros((), dtype=dtype, device=x.device) for x in some)
+                buffers = [torch.zeros((), dtype=dtype, device=x.device) for x in some]
+            elif is_small:
+                buffers = _side_by_side(some, dtype)
             else:
-                buffers = (
-                    _side_by_side(some, dtype) if is_small else (like(x, dtype=dtype) for x in some)
-                )
+                buffers = [like(x, dtype=dtype) for x in some]
             for i, buffer in zip(members, buffers, strict=True):
                 result[i][name] = buffer
     return result

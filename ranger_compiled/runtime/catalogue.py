@@ -8,17 +8,18 @@ from ranger_compiled import private
 from ranger_compiled.functional.leaf import State
 from ranger_compiled.ir import Rule
 from ranger_compiled.runtime import inputs, layout
+from ranger_compiled.runtime.layout import Layout, Staging
 from ranger_compiled.runtime.live import ABSENT, Live
 
 
 @dataclass(frozen=True)
 class Description:
-    """What holds for every leaf whose tensors pass `guards`, and for which `assumed` is the same."""
+    """What holds for every leaf that has the same `assumed`, and whose tensors pass `guards`."""
 
     assumed: tuple[Any, ...]  # the static part of its options, and how it is sharded
     guards: dict[str, Any]  # by slot
-    layout: layout.Layout
-    staging: layout.Staging | None
+    layout: Layout
+    staging: Staging | None
 
 
 class Catalogue:

@@ -31,7 +31,7 @@ class Engine:
 
     def step(self, live: Live) -> None:
         """Apply one step. Whatever can be refused is refused before anything is written."""
-        counts = [state.get("step") for state in live.states]
+        counts: list[Any] = [state.get("step") for state in live.states]
         if len(counts) != len(self._counts) or not all(map(operator.is_, counts, self._counts)):
             counts = _checked(counts, live)
         cohorts = self._scheduler.cohorts(counts, live.groups, live.options)

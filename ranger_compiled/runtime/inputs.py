@@ -97,4 +97,4 @@ def count(step: Any, label: str) -> int:
     number = step.item() if isinstance(step, Tensor) and step.numel() == 1 else step
     if not isinstance(number, int | Real) or number < 0 or number % 1 != 0:
         raise ValueError(f"the step of {label} must be a whole number, 0 or more, but is {step!r}")
-    return int(number)  # type: ignore[call-overload]
+    return int(number)  # type: ignore[arg-type]

@@ -49,7 +49,7 @@ class Pack:
     """Some leaves of one cohort, laid out in `scratch`. `shelves` has `_shelf` for each."""
 
     def __init__(
-        self, context: Context, shelves: dict[int, Any], scratch: dict[Any, Tensor]
+        self, context: Context, shelves: dict[int, Any], scratch: dict[str, Tensor]
     ) -> None:
         self._members, params = list(shelves), context.columns["param"]
         sizes = {i: params[i].numel() for i in shelves}
@@ -95,7 +95,7 @@ class Pack:
 
 
 class Packs:
-    """A plan's eager leaves, as `packs` and the `rest`. Packs of one variant share their buffers."""
+    """A plan's eager leaves, as `packs` and the `rest`. Packs of one kind share their buffers."""
 
     @torch.inference_mode(False)  # the packs outlive that mode
     @torch.no_grad()
@@ -121,7 +121,7 @@ class Packs:
             filled[key] += params[i].numel()
             groups.setdefault((*key, filled[key] // _limits(params[i])[1]), {})[i] = shelf
 
-        scratch: dict[Any, dict[Any, Tensor]] = {}
+        scratch: dict[Any, dict[str, Tensor]] = {}
         for (kind, _, _), shelves in groups.items():
             if len(shelves) >= _FEWEST:
                 if kind not in scratch:
@@ -130,11 +130,11 @@ class Packs:
                 self.rest -= shelves.keys()
 
     @staticmethod
-    def _scratch(context: Context, i: int, most: int) -> dict[Any, Tensor]:
+    def _scratch(context: Context, i: int, most: int) -> dict[str, Tensor]:
         """Return buffers that hold any pack of leaves like `i`: by slot, then for row values."""
         param, variant = context.columns["param"][i], context.plan.layouts[i].variant
         count = len(context.rule.program.sweeps[-1].rows.outputs)
-        dtypes = {**variant.slots, **dict.fromkeys(range(count), variant.working_dtype)}
+        dtypes = variant.slots | {f"row value {j}": variant.working_dtype for j in range(count)}
         size = min(most, sum(_limits(param)))
         return {
             name: param.new_empty(size, dtype=dtype.to_complex() if param.is_complex() else dtype)

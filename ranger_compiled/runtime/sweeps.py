@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ranger_compiled import private
 from ranger_compiled.functional import leaf, precision
+from ranger_compiled.kernels.variant import Memory
 from ranger_compiled.runtime import eager, sharding
 from ranger_compiled.runtime.context import Context
 from ranger_compiled.runtime.layout import Staging
@@ -64,7 +65,7 @@ def _uploaded(numbers: list, like: Tensor, dtype: torch.dtype | None = None) -> 
     return on_host.to(like.device, non_blocking=like.is_cuda)
 
 
-def _coefficients(context: Context, batch: Batch) -> Tensor:
+def _coefficients(context: Context, batch: Batch) -> Memory:
     return context.cohorts.packed(batch.kernel.typecode, batch.kernel.variant.device)
 
 

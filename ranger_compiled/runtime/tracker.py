@@ -48,7 +48,8 @@ class Tracker:
     def follow(self, live: Live, usual: bool) -> Columns:
         """Return the tensors that this step uses, or raise with nothing changed."""
         key = live.positions, live.groups, [x.static for x in live.options], live.placements
-        self._is_new, self._key, columns = key != self._key, None, {}
+        self._is_new, self._key = key != self._key, None
+        columns: Columns = {}
         try:
             if self._is_new:
                 self._line_up(live)

@@ -41,7 +41,7 @@ def test_stochastic_rounding_is_unbiased_and_keeps_what_is_representable():
 
 
 def test_noise_keys_are_uniform_and_uncorrelated():
-    keys = precision.noise_key(torch.arange(1, 50001), torch.tensor(0))
+    keys = precision.noise_key(torch.arange(1, 50001), 0)
     assert keys[:3].tolist() == [precision.noise_key(t, 0) for t in (1, 2, 3)]
     noise = precision.noise(keys)
     assert abs(noise.mean()) < 0.005

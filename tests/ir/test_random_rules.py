@@ -118,11 +118,12 @@ def sympys_run(seed, steps=3):
 
 
 def assert_as_sympy(seed, leaves):
-    for name, wanted in sympys_run(seed).items():
-        got = torch.cat([x[name].expand_as(x["param"]).flatten() for x in leaves])
-        torch.testing.assert_close(
-            got, wanted, rtol=1e-10, atol=1e-10, msg=lambda x: f"{name}: {x}"
-        )  # noqa: B023
+    wanted = sympys_run(seed)
+    got = {
+        name: torch.cat([x[name].expand_as(x["param"]).flatten() for x in leaves])
+        for name in wanted
+    }
+    torch.testing.assert_close(got, wanted, rtol=1e-10, atol=1e-10)
 
 
 def optimizer_run(seed, compile, transposed=False):

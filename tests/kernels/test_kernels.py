@@ -40,7 +40,7 @@ def test_the_loops_are_inductors_own_text(monkeypatch):
         KernelGroup, "codegen_group", lambda x: written.append(x.loops_code.getvalue()) or finish(x)
     )
     code = lines(PLAIN.target.generate(PLAIN).code)
-    assert len(written := list(filter(None, written))) == 3
+    assert len(list(filter(None, written))) == 3
     assert all(lines(loops) in code for loops in written)
 
 
