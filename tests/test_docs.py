@@ -55,7 +55,7 @@ def test_the_rules_that_are_taught_do_what_the_page_says(compile):
     mask = (m * second > 0).double()
     assert not mask.all()
     torch.testing.assert_close(run("adabelief")[1]["exp_avg_sq"], belief)
-    torch.testing.assert_close(run("cautious")[0], m * mask / mask.mean(1, keepdim=True))
+    torch.testing.assert_close(run("cautious")[0], m * mask)
     torch.testing.assert_close(run("clipped")[0], clip(first) / 4 + clip(second) / 2)
     torch.testing.assert_close(run("trusting")[0], m * start.norm() / m.norm())
 

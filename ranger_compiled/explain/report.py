@@ -72,7 +72,7 @@ def _passes(one: layout.Layout) -> list[list[str]]:
     """Return the slots that each read-only pass over memory reads."""
     program, slots = one.variant.rule.program, one.variant.slots
     return [
-        [slot for slot in slots if program.symbols.get(slot, "theta") in sweep.elements.inputs]
+        [slot for slot in slots if program.symbol_for(slot) in sweep.elements.inputs]
         for sweep in program.sweeps[:-1]
         if not sweep.is_over_rows or one.variant.rows != "whole"
     ]

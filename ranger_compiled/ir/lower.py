@@ -125,6 +125,10 @@ class Program:
 
         self.eager = functools.lru_cache(maxsize=256)(self._eager)
 
+    def symbol_for(self, slot: str) -> str:
+        """Return the name of the value that a slot holds, or is part of."""
+        return self.symbols["param" if slot == "residual" else slot]
+
     def scalars(self, *results: Symbol, inputs: Sequence[Symbol] | None = None) -> Scalars:
         """Lower other symbols of the schedule. The inputs are those of `schedule` by default."""
         stages = self._stages

@@ -203,7 +203,8 @@ class Cpp(Target):
     def specialised(
         self, variant: Variant, size: int, width: int, addresses: Iterable[int]
     ) -> Variant:
-        return variant._replace(long=variant.rows == "whole" and width > LONG_ROW)
+        is_long = variant.rows == "whole" and width > LONG_ROW
+        return variant._replace(long=True) if is_long else variant
 
     def span(self, variant: Variant, width: int) -> int:
         return width * max(1, PIECE // width) if variant.rows == "whole" else PIECE

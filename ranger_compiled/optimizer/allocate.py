@@ -1,4 +1,4 @@
-"""Allocate the state, with small CPU buffers side by side in memory.
+"""Allocate the state, with many small CPU buffers side by side in memory.
 
 A step reads one buffer of every parameter, then the next. In that order, and with no data between
 the tensors' own records, a step on hundreds of tiny tensors takes a seventh less time.
@@ -15,6 +15,7 @@ from ranger_compiled.ir import Rule
 from ranger_compiled.runtime.live import PLAIN
 
 _SMALL = 1 << 10  # elements
+_MANY = 100  # fewer small tensors do not repay the time that it takes
 _CACHE_LINE = 64
 
 
@@ -44,7 +45,7 @@ def states(
     state_dtypes: Sequence[torch.dtype | None],
     like: Callable[..., Tensor] = torch.zeros_like,
 ) -> list[leaf.State]:
-    """Return each parameter's state at step 0. `like` makes the buffers that are not small."""
+    """Return each parameter's state at step 0. `like` makes the other buffers."""
     result: list[leaf.State] = [{"step": 0} for _ in params]
     kinds = defaultdict(list)
     for i, (param, state_dtype) in enumerate(zip(params, state_dtypes, strict=True)):
@@ -55,7 +56,7 @@ def states(
             buffers: Iterable[Tensor]
             if name in rule.program.single:
                 buffers = [torch.zeros((), dtype=dtype, device=x.device) for x in some]
-            elif is_small:
+            elif is_small and len(some) >= _MANY:
                 buffers = _side_by_side(some, dtype)
             else:
                 buffers = [like(x, dtype=dtype) for x in some]

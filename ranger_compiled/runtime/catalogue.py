@@ -12,7 +12,7 @@ from ranger_compiled.runtime.layout import Layout, Staging
 from ranger_compiled.runtime.live import ABSENT, Live
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Description:
     """What holds for every leaf that has the same `assumed`, and whose tensors pass `guards`."""
 
@@ -20,6 +20,7 @@ class Description:
     guards: dict[str, Any]  # by slot
     layout: Layout
     staging: Staging | None
+    has_residual: bool
 
 
 class Catalogue:
@@ -52,7 +53,7 @@ class Catalogue:
         inputs.check_tensors(of_elements, label)
         guards = {slot: private.guard(x) for slot, x in tensors.items()}
         found = layout.describe(rule, whole, of_elements, options, self._compile)
-        self._known[key] = description = Description(assumed, guards, *found)
+        self._known[key] = description = Description(assumed, guards, *found, "residual" in state)
         return description, state
 
 

@@ -1,5 +1,7 @@
 """What a leaf's lowered functions read during one step, beside the leaf's own tensors."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -23,7 +25,7 @@ class Context:
         self.rule, self.plan, self.columns, self.cohorts = rule, plan, columns, cohorts
         self.totals: dict[str, Tensor] = {}
         self.row_results: dict[int, leaf.Values] = {i: {} for i in plan.given}
-        self._by_cohort: dict[tuple, tuple[tuple[int | None, ...] | None, leaf.Values]] = {}
+        self._by_cohort: dict[Any, tuple[tuple[int | None, ...] | None, leaf.Values]] = {}
 
     def tensors(self, i: int) -> dict[str, Tensor]:
         """Return the real tensors of leaf `i`. A usual step has only those that it touches."""
@@ -57,6 +59,7 @@ class Context:
         values = values | dict(zip(program.facts, facts, strict=True))
         for name, column in self.totals.items():
             values[name] = column[i].to(like)
-        if not layout.by_rows and any(sweep.row_sweeps for sweep in sweeps):
+        if not layout.by_rows and any([sweep.row_sweeps for sweep in sweeps]):
             values |= leaf.unused_rows(self.rule, like)
-        return sweeps, values | self.row_results.get(i, {})
+        values.update(self.row_results.get(i, ()))
+        return sweeps, values

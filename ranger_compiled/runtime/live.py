@@ -48,7 +48,10 @@ class Live:
     def tensors(self, i: int, slots: Iterable[str], state: State | None = None) -> dict[str, Any]:
         """Return this process's part of some slots of leaf `i`, perhaps with another `state`."""
         held = {**(state or self.states[i]), "grad": self.grads[i], "param": self.params[i]}
-        return {slot: sharding.local(held.get(slot, ABSENT)) for slot in slots}
+        tensors = {slot: held.get(slot, ABSENT) for slot in slots}
+        if self.placements is None:
+            return tensors
+        return {slot: sharding.local(x) for slot, x in tensors.items()}
 
     def label(self, i: int) -> str:
         """Name leaf `i`: by the name that it was given, or else by its place."""

@@ -53,10 +53,5 @@ class Plan:
         given = [i for i in self.eager if layouts[i].variant.rows != "whole"]
         given += [i for x in self.batches if x.kernel.variant.rows != "whole" for i in x.members]
         self.given = sorted(given)
-        variants = [x.kernel.variant for x in self.batches] + [
-            layouts[i].variant for i in self.eager
-        ]
-        self.has_residual = any(x.dtypes[-1][0] == "residual" for x in variants)
-        self.is_aligned = any(x.aligned for x in variants)
         self.is_direct = not (self.eager or self.given or rule.program.totals)
         self.packs: Any = None  # the eager path's, for the cohorts that it last met

@@ -37,6 +37,8 @@ class Tracker:
         # For the leaves that are live.
         self._key: Any = None
         self._leaves: list[Description] = []
+        self._has_residual = self._is_aligned = False
+        self._leaf_guards: dict[str, list[Any]] = {}
         self._column_guards: dict[str, Any] = {}
         self.plan = Plan(rule, [], set())
         self.addresses: dict[str, list[int]] = {}  # a list is replaced, and never edited
@@ -54,7 +56,7 @@ class Tracker:
             if self._is_new:
                 self._line_up(live)
             moved = self._follow(live, self._rule.program.usual_slots, columns)
-            if self.plan.has_residual or self._needs_plan:
+            if self._has_residual:
                 moved += self._follow(live, ["residual"], columns)
             if moved or self._is_new or not usual:
                 moved += self._follow(live, self._rare_slots, columns)
@@ -75,17 +77,27 @@ class Tracker:
     def _line_up(self, live: Live) -> None:
         """Start on another set of live leaves, with what is known of each."""
         self._leaves = list(map(self._described.get, live.positions))  # type: ignore[arg-type]
-        self._column_guards, self.addresses, self._needs_plan = {}, {}, True
-        statics = [live.options[group].static for group in live.groups]
-        for i, assumed in enumerate(zip(statics, live.placements or repeat(None), strict=False)):
-            if self._leaves[i] is None or self._leaves[i].assumed != assumed:
+        self._leaf_guards, self._column_guards, self.addresses = {}, {}, {}
+        self._needs_plan = True
+        placements = live.placements or repeat(None)
+        for i, (known, group, placement) in enumerate(
+            zip(self._leaves, live.groups, placements, strict=False)
+        ):
+            if known is None or known.assumed != (live.options[group].static, placement):
                 self._describe(live, i)
+        distinct = set(self._leaves)
+        self._has_residual = any(x.has_residual for x in distinct)
+        self._is_aligned = any(x.layout.variant.aligned for x in distinct)
         self.staging = {i: x.staging for i, x in enumerate(self._leaves) if x.staging}
 
     def _describe(self, live: Live, i: int) -> None:
         old, (new, fitted) = self._leaves[i], self._catalogue.describe(live, i)
         self._leaves[i] = self._described[live.positions[i]] = new
         self._needs_plan = self._needs_plan or new.layout != old.layout
+        self._has_residual |= new.has_residual
+        self._is_aligned |= new.layout.variant.aligned
+        for slot, guards in self._leaf_guards.items():
+            guards[i] = new.guards[slot]
         self.staging.pop(i, None)
         if new.staging:
             self.staging[i] = new.staging
@@ -94,8 +106,8 @@ class Tracker:
             self._before_fitting.append((state, dict(state)))
             state.pop("residual", None)
             state.update(fitted)
-        for slot, x in live.tensors(i, list(self._column_guards)).items():
-            if not private.passes(old.guards[slot], x):  # that column's guard is out of date
+        for slot in list(self._column_guards):  # each holds only if the old description did
+            if not private.passes(old.guards[slot], live.tensors(i, [slot])[slot]):
                 del self._column_guards[slot]
 
     def _follow(self, live: Live, slots: Any, columns: Columns) -> list[str]:
@@ -115,14 +127,16 @@ class Tracker:
             elif self._check_moves(live, slot, column, now):
                 moved.append(slot)
             self.addresses[slot] = now
-            if self._needs_plan or self.plan.is_aligned:
+            if self._is_aligned:
                 self._check_alignment(live, slot, now)
         return moved
 
     def _guard_each(self, live: Live, slot: str, column: list[Tensor]) -> list[Tensor]:
         """Describe again the leaves that fail. If a column stays the same, guard it whole."""
         self._column_guards.pop(slot, None)
-        passed = list(map(private.passes, [x.guards[slot] for x in self._leaves], column))
+        if slot not in self._leaf_guards:
+            self._leaf_guards[slot] = [x.guards[slot] for x in self._leaves]
+        passed = list(map(private.passes, self._leaf_guards[slot], column))
         if not all(passed):
             for i in compress(count(), map(operator.not_, passed)):
                 self._describe(live, i)

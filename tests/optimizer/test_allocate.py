@@ -15,12 +15,12 @@ from ranger_compiled.ir import spec
 from ranger_compiled.optimizer import allocate
 from tests.training import assert_same, parameters, train
 
-SHAPES = [(4, 8)] * 50
+SHAPES = [(4, 8)] * 100
 
 
 @pytest.mark.parametrize("state_dtype", [None, torch.bfloat16])
 def test_the_buffers_are_those_of_the_pure_step(device, state_dtype):
-    shapes = (), (0, 3), (5, 7), (300, 300)
+    shapes = (), (0, 3), (300, 300), *[(5, 7)] * 100
     dtypes = torch.float32, torch.bfloat16, torch.float64, torch.complex64
     params = [x for dtype in dtypes for x in parameters(shapes, device, dtype)]
     (image,) = parameters([(2, 3, 4, 6)], device)
@@ -60,7 +60,7 @@ def test_a_buffer_outlives_its_optimizer():
 
 
 def test_a_buffer_may_move_to_shared_memory():
-    optimizer = train(Ranger(parameters(), compile=True), 7)
+    optimizer = train(Ranger(parameters(SHAPES), compile=True), 7)
     for state in optimizer.state.values():
         state["exp_avg"].share_memory_()
-    assert_same(train(optimizer, 6, start=7), train(Ranger(parameters(), compile=True), 13))
+    assert_same(train(optimizer, 6, start=7), train(Ranger(parameters(SHAPES), compile=True), 13))

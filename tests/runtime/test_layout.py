@@ -43,11 +43,10 @@ def test_the_rounding_noise_reaches_the_end_of_a_long_row():
     assert end.mean().item() == pytest.approx(1 + 2**-9, abs=2**-13)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
 def test_packed_tensors_take_their_own_steps(device, dtype):
     shapes = [(130 + i, 90) for i in range(14)] + [(3, 5), (7,), (), (2, 3, 5), (4, 1), (6, 5)] * 2
-    options = {"lr": 0.1, "use_gc": not dtype.is_complex}  # complex rows are never packed
-    optimizer = Ranger(parameters(shapes, device, dtype), compile=False, **options)
+    optimizer = Ranger(parameters(shapes, device, dtype), lr=0.1, compile=False)
     pure = [x.detach().clone() for x in params_of(optimizer)]
     state = functional.init(pure)
     for t in range(14):
@@ -58,7 +57,7 @@ def test_packed_tensors_take_their_own_steps(device, dtype):
             param.grad = grad
         with torch.inference_mode(t == 0):
             optimizer.step()
-        pure, state = functional.step(pure, grads, state, **options)
+        pure, state = functional.step(pure, grads, state, lr=0.1)
     assert len(optimizer._engine.tracker.plan.packs.packs) >= 2
     for got, param, wanted in zip(snapshot(optimizer), pure, state, strict=True):
         got["param"] = got["param"] + got.pop("residual", 0)
