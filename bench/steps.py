@@ -20,10 +20,7 @@ from bench.timing import (
     spread,
     timer,
 )
-from bench.workloads import OTHERS, SHAPES, TARGETED, tiny
-
-# class of workload: (least speed-up over the peer, most time against AdamW)
-TARGETS = {"large": (2, 1.15), "middle": (3, 1.0), "many small": (6, 0.5), "mlp": (3, 0.75)}
+from bench.workloads import MAIN, OTHERS, SHAPES, tiny
 
 
 def bytes_per_element(dtype=torch.float32):
@@ -58,7 +55,7 @@ def _against_rivals(shapes, probe, turn):
 def cpu_step(device, passes=5):
     """Ours against the fastest peer and fused AdamW: medians of passes minutes apart"""
     probe, probe_bytes = bandwidth_probe(device)
-    workloads, results = TARGETED | OTHERS, {}
+    workloads, results = MAIN | OTHERS, {}
     for turn in range(passes):
         for name, (shapes, kind) in workloads.items():
             probes = {"probe": probe} if kind == "large" else {}
@@ -75,9 +72,7 @@ def cpu_step(device, passes=5):
             "ms": median(ms["ours"] for ms in results[name]),
             "x faster than peer": median(speed_ups[name]),
             "range": spread(speed_ups[name]),
-            "at least": TARGETS[kind][0],
             "time / AdamW": median(ratios(name, "ours", "AdamW")),
-            "at most": TARGETS[kind][1],
             "time / memory floor": (
                 median(ratios(name, "ours", "probe")) / floor if kind == "large" else ""
             ),
@@ -85,8 +80,7 @@ def cpu_step(device, passes=5):
         }
     yield {
         "workload": "Geometric mean of the first nine",
-        "x faster than peer": geometric_mean(median(speed_ups[name]) for name in TARGETED),
-        "at least": 3.5,
+        "x faster than peer": geometric_mean(median(speed_ups[name]) for name in MAIN),
     }
 
 

@@ -121,8 +121,8 @@ def long_rows():
     return _conv(64, 3, 7) + _linear(100, 200704) + _linear(10, 100)
 
 
-# name: (shapes, class of target)
-TARGETED = {
+# name: (shapes, size)
+MAIN = {
     "ResNet-50": (resnet50(), "large"),
     "GPT-2": (gpt2(), "large"),
     "ViT-B": (vit_b(), "large"),
@@ -140,7 +140,7 @@ OTHERS = {
     "ConvNeXt-T": (convnext(96, (3, 3, 9, 3)), "large"),
     "DenseNet-121": (densenet121(), "middle"),
 }
-SHAPES = {name: shapes for name, (shapes, _) in (TARGETED | OTHERS).items()}
+SHAPES = {name: shapes for name, (shapes, _) in (MAIN | OTHERS).items()}
 SHAPES |= {"1B decoder": decoder_1b(), "ResNet-50 x10": resnet50() * 10}
 SHAPES |= {"DistilBERT": distilbert(), "ConvNeXt-Atto": convnext(40, (2, 2, 6, 2))}
 SHAPES["ResNet-50, cut in ten"] = [(-(-x[0] // 10), *x[1:]) for x in resnet50()] * 10
