@@ -193,7 +193,9 @@ class Triton(Target):
         tensors = [self.upload(x, device) if isinstance(x, array) else x for x in memory]
         tensors.append(torch.empty(tiles * scratch, dtype=torch.float64, device=device))
         layers = -(-tiles // _TALLEST_GRID)
+        # Fused multiply-adds could give a value other bits in one routine than in another.
+        options = {"num_warps": _WARPS[kernel.variant.block], "enable_fp_fusion": False}
         with torch.cuda.device(self.gpu(device)):
             function[1, -(-tiles // layers), layers](
-                leaves, tiles, *tensors, num_warps=_WARPS[kernel.variant.block], num_stages=1
+                leaves, tiles, *tensors, num_stages=1, **options
             )
