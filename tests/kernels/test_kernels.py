@@ -70,29 +70,33 @@ def test_a_temporary_as_long_as_a_row_is_refused():
 
 
 def test_slow_weights_are_neither_read_nor_written_between_syncs():
-    """The first parameter's lie in a page that any access would fault on. The second one syncs."""
+    """The first parameter's lie in a page that any access would fault on.
+
+    Beside it is a parameter that syncs, or else enough others to fill a pack.
+    """
     script = """
-import ctypes, mmap, torch
+import ctypes, itertools, mmap, torch
 from ranger_compiled import Ranger
 from tests.training import assert_same, parameters, train
 
-def make(compile):
-    first, second = parameters([(16, 64), (16, 64)])
-    groups = [{"params": [first], "k": 12}, {"params": [second], "k": 2}]
+def make(compile, others, k):
+    first, *rest = parameters([(16, 64)] * (1 + others))
+    groups = [{"params": [first, *rest[1:]], "k": 12}, {"params": rest[:1], "k": k}]
     return train(Ranger(groups, compile=compile), 1), first
 
 def protect(x, access):
     assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(x.data_ptr()), x.nbytes, access)
 
-for compile in (True, False):
-    optimizer, first = make(compile)
+for compile, (others, k) in itertools.product((True, False), [(1, 2), (4, 12)]):
+    optimizer, first = make(compile, others, k)
     state = optimizer.state[first]
     page = torch.frombuffer(mmap.mmap(-1, first.nbytes), dtype=first.dtype).view_as(first)
     state["slow_buffer"] = page.copy_(state["slow_buffer"])
     protect(page, 0)
     train(optimizer, 10, start=1)
     protect(page, mmap.PROT_READ | mmap.PROT_WRITE)
-    assert_same(train(optimizer, 1, start=11), train(make(compile)[0], 11, start=1))
+    wanted, _ = make(compile, others, k)
+    assert_same(train(optimizer, 1, start=11), train(wanted, 11, start=1))
 """
     python("-c", script)
 

@@ -1,12 +1,14 @@
 import copy
 import io
 
+import numpy as np
 import pytest
 import pytorch_optimizer
 import pytorch_ranger
 import torch
 
 from ranger_compiled import Ranger
+from tests import rules
 from tests.training import ROOT, assert_same, parameters, params_of, snapshot, train
 
 BF16 = torch.bfloat16
@@ -224,3 +226,67 @@ def test_checkpoints_do_not_mix_with_slow_weights():
 def test_a_relative_of_ranger_is_refused():
     with pytest.raises(ValueError, match="not from"):
         resumed(train(pytorch_ranger.RangerVA(parameters()), 3))
+
+
+def test_options_and_counts_are_saved_as_plain_values():
+    optimizer = train(Ranger(parameters(), lr=torch.tensor(0.25), compile=True), 3)
+    optimizer.param_groups[0]["eps"] = np.float64(0.5)
+    optimizer.state[params_of(optimizer)[0]]["step"] = torch.tensor(3.0)
+    saved = optimizer.state_dict()
+    (group,) = saved["param_groups"]
+    values = group["lr"], group["eps"], saved["state"][0]["step"]
+    assert [(type(x), x) for x in values] == [(float, 0.25), (float, 0.5), (int, 3)]
+
+
+def test_options_and_counts_are_loaded_as_plain_values():
+    optimizer = train(Ranger(parameters(), compile=True), 3)
+    saved = optimizer.state_dict()
+    saved["param_groups"][0].update(lr="0.25", k=4.0)
+    saved["state"][0]["step"] = torch.tensor(3.0)
+    optimizer.load_state_dict(saved)
+    (group,) = optimizer.param_groups
+    values = group["lr"], group["k"], optimizer.state[params_of(optimizer)[0]]["step"]
+    assert [(type(x), x) for x in values] == [(float, 0.25), (int, 4), (int, 3)]
+
+
+def test_an_unused_parameter_has_an_entry_like_a_used_one_and_a_frozen_one_has_none():
+    used, _, frozen = params = parameters([(3, 4)] * 3)
+    frozen.requires_grad_(False)
+    used.grad = torch.ones_like(used)
+    optimizer = Ranger(params, rule=rules.TOTALS, compile=False)
+    optimizer.step()
+    shapes = {
+        key: {name: torch.as_tensor(x).shape for name, x in state.items()}
+        for key, state in optimizer.state_dict()["state"].items()
+    }
+    assert shapes == {0: shapes[0], 1: shapes[0]}
+
+
+def test_a_checkpoint_whose_states_are_all_empty_is_refused():
+    optimizer = train(Ranger(parameters(), compile=True), 3)
+    saved = optimizer.state_dict()
+    with pytest.raises(ValueError, match="every state in the checkpoint is empty"):
+        optimizer.load_state_dict({**saved, "state": {key: {} for key in saved["state"]}})
+
+
+def test_a_checkpoint_of_another_precision_gains_a_zero_residual_or_loses_its_own(monkeypatch):
+    wide, narrow = (
+        train(Ranger(parameters(dtype=x), compile=False), 8) for x in (torch.float32, BF16)
+    )
+    from_wide, from_narrow = wide.state_dict(), narrow.state_dict()
+    monkeypatch.setattr(torch, "empty_like", torch.ones_like)  # new memory is often 0 by chance
+    narrow.load_state_dict(from_wide)
+    wide.load_state_dict(from_narrow)
+    assert [bool(state["residual"].any()) for state in narrow.state.values()] == [False] * 4
+    assert ["residual" in state for state in wide.state.values()] == [False] * 4
+
+
+def test_the_users_own_entries_are_loaded_and_share_no_memory():
+    optimizer = train(Ranger(parameters([(3, 4)]), compile=True), 3)
+    (param,), mask = params_of(optimizer), torch.rand(3, 4) > 0.5
+    optimizer.state[param].update(mask=mask, note="pruned")
+    optimizer.load_state_dict(optimizer.state_dict())
+    state = optimizer.state[param]
+    assert state["note"] == "pruned"
+    torch.testing.assert_close(state["mask"], mask)
+    assert state["mask"].data_ptr() != mask.data_ptr()

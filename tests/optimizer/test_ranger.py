@@ -216,3 +216,19 @@ def test_state_may_be_cleared_after_an_early_checkpoint(compile):
     optimizer.state_dict()
     optimizer.state[params_of(optimizer)[0]].clear()
     assert_same(train(optimizer, 7), train(Ranger(parameters(), compile=compile), 7))
+
+
+def test_after_a_reset_a_sync_has_no_residual_to_pull_the_slow_weights_towards(make):
+    optimizer = train(make(dtype=torch.bfloat16), 9)
+    optimizer.reset_slow_weights()
+    optimizer.param_groups[0]["lr"] = 0
+    for param, state in train(optimizer, 4).state.items():
+        assert torch.equal(state["slow_buffer"], param.float())
+
+
+def test_seeds_that_differ_only_in_their_high_bits_round_differently():
+    first, second = (
+        snapshot(train(Ranger(parameters(), state_dtype=torch.bfloat16, seed=x, compile=False), 3))
+        for x in (1, 1 + 2**40)
+    )
+    assert not torch.equal(first[0]["exp_avg"], second[0]["exp_avg"])
