@@ -36,12 +36,13 @@ class _Range(NamedTuple):
     wanted: str
 
 
-_FINITE = _Range(float, lambda x: -math.inf < x < math.inf, "a finite number")
+_NUMBER = _Range(float, lambda x: -math.inf <= x <= math.inf, "a number")
 _NON_NEGATIVE = _Range(float, lambda x: 0 <= x < math.inf, "a finite number, 0 or more")
 _BETA = _Range(float, lambda x: 0 <= x < 1, "a number in [0, 1)")
 _FLAG = _Range(bool, lambda x: x in (0, 1), "True or False")
 # torch's linear schedules end a little below 0, so only `parse` refuses a negative `lr`.
 _RANGES = {
+    "lr": _Range(float, lambda x: -math.inf < x < math.inf, "a finite number"),
     "eps": _NON_NEGATIVE,
     "weight_decay": _NON_NEGATIVE,
     "beta1": _BETA,
@@ -100,7 +101,7 @@ def _checked(rule: Rule, name: str, value: Any) -> Any:
         raise ValueError(f"state_dtype must be None or torch.bfloat16, but is {value!r}")
     if isinstance(value, Tensor) and value.numel() == 1 and name in real_names(rule):
         return value  # reading it would stall a device or break a trace
-    allowed = _FLAG if name in rule.flags else _RANGES.get(name, _FINITE)
+    allowed = _FLAG if name in rule.flags else _RANGES.get(name, _NUMBER)
     try:
         number = float(value) if isinstance(value, str) else value  # YAML reads 1e-3 as text
         if allowed.holds(number):
@@ -114,7 +115,8 @@ def _checked(rule: Rule, name: str, value: Any) -> Any:
 def _options(rule: Rule, named: dict[str, Any], device: torch.device | None) -> Options:
     """Gather values that were each checked, and check that they agree."""
     beta2, threshold = named["beta2"], named["n_sma_threshold"]
-    if not named["degenerated_to_sgd"] and not isinstance(beta2, Tensor):
+    waits = "degenerated_to_sgd" in rule.program.conditions and not named["degenerated_to_sgd"]
+    if waits and not isinstance(beta2, Tensor):
         (rho_inf,) = _RHO_INF.on_floats(beta2)
         if rho_inf <= threshold:
             raise ValueError(

@@ -44,4 +44,14 @@ HISTORY = RANGER.edit(
     buffers={"last_weights": (last, theta), "last_gradient": (norm, g)},
 )
 
+# It reads buffers on steps that leave them as they are.
+ANCHORED = RANGER.edit(
+    {
+        norm_t: Piecewise((theta, spec.sync), (norm, True)),
+        g_t: g + (theta - spec.phi_0) / 10 - norm / 3,
+    },
+    buffers={"anchor": (norm, norm_t)},
+)
+
 ALL = {"amsgrad": AMSGRAD, "cautious": CAUTIOUS, "rows": ROWS, "totals": TOTALS, "history": HISTORY}
+ALL |= {"anchored": ANCHORED}

@@ -1,7 +1,7 @@
 """What a rule may say. Anything else is refused here, so lowering meets no surprise."""
 
 import graphlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import sympy
 from sympy.core.relational import Relational
@@ -39,18 +39,28 @@ def on_reals(x: sympy.Basic) -> sympy.Basic:
     return x.replace(sympy.re, lambda y: y).replace(sympy.conjugate, lambda y: y)
 
 
-def _check_expression(x: sympy.Basic, symbol: sympy.Symbol) -> None:
+def _check_cases(x: sympy.Piecewise, symbol: sympy.Symbol, reached: sympy.Basic) -> None:
+    """sympy drops the last case of an inner `Piecewise` where the outer one cannot reach it."""
+    for value, condition in x.args:
+        _check_expression(condition, symbol)
+        _check_expression(value, symbol, reached & condition)
+        reached &= ~condition
+    if reached is not sympy.false and sympy.satisfiable(reached):
+        raise ValueError(
+            f"{symbol} has no value where all the conditions of {x} fail. "
+            "End the Piecewise with (value, True)."
+        )
+
+
+def _check_expression(
+    x: sympy.Basic, symbol: sympy.Symbol, reached: sympy.Basic = sympy.true
+) -> None:
     """Raise if the definition of `symbol` has a part `x` that cannot be lowered."""
     parts = x.args
+    if isinstance(x, sympy.Piecewise):
+        return _check_cases(x, symbol, reached)
     if isinstance(x, Reduction):
-        parts = (x.argument,)
-    elif isinstance(x, sympy.Piecewise):
-        if x.args[-1].cond is not sympy.true:
-            raise ValueError(
-                f"{symbol} has no value where all the conditions of {x} fail. "
-                "End the Piecewise with (value, True)."
-            )
-        parts = tuple(part for case in x.args for part in case)
+        parts, reached = (x.argument,), sympy.true
     elif x.is_Number or x.is_NumberSymbol or x in (sympy.I, sympy.zoo):
         if not x.is_extended_real:
             raise ValueError(f"{symbol} uses {x}, which is not a real number")
@@ -61,7 +71,16 @@ def _check_expression(x: sympy.Basic, symbol: sympy.Symbol) -> None:
             f"{', '.join(function.__name__ for function in FUNCTIONS)}, Row, Param and Model."
         )
     for part in parts:
-        _check_expression(part, symbol)
+        _check_expression(part, symbol, reached)
+
+
+def needed_by(results: Iterable[sympy.Basic], equations: Equations) -> set[sympy.Symbol]:
+    """Return the symbols that `results` use, directly or through ordered `equations`."""
+    needed = {x for result in results for x in result.free_symbols}
+    for symbol, value in reversed(list(equations.items())):
+        if symbol in needed:
+            needed |= value.free_symbols
+    return needed
 
 
 def ordered(equations: Equations, inputs: Collection[sympy.Symbol]) -> Equations:

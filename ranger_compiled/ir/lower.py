@@ -10,7 +10,7 @@ import torch
 from sympy import Basic, Symbol
 
 from ranger_compiled.ir import printer
-from ranger_compiled.ir.language import Equations, g, ndim, t
+from ranger_compiled.ir.language import Equations, g, ndim, needed_by, t
 from ranger_compiled.ir.stages import Reduced, Stages, Varies, is_test_of_zero, size, width
 
 
@@ -45,7 +45,7 @@ class Scalars:
     def __init__(
         self, name: str, inputs: Sequence[Symbol], equations: Equations, results: Sequence[Basic]
     ) -> None:
-        needed, arguments = Stages.needed_by(results, equations), [x.name for x in inputs]
+        needed, arguments = needed_by(results, equations), [x.name for x in inputs]
         equations = {x: value for x, value in equations.items() if x in needed}
 
         def body(text: Callable[[Basic], str], result: Callable[[Basic], str]) -> list[str]:
@@ -188,34 +188,56 @@ class _Sweeps:
         stages, values = self._stages, list(map(self._result, results.values()))
         given = {*stages.reductions, *([] if rows else stages.row_values)}
         equations = {x: value for x, value in self._equations.items() if x not in given}
-        needed = stages.needed_by(values, equations)
+        needed = needed_by(values, equations)
         equations = {x: value for x, value in equations.items() if x in needed}
         order = dict.fromkeys([*stages.before.values(), g, *stages.varies])
         inputs = [x for x in order if x in needed and x not in equations]
 
+        in_place = name == "update" and self._numbers is not None
+        # These two sets grow by each equation that uses a member.
         tensors = set(inputs) - set(self._numbers or ())
-        full = {x for x in inputs if stages.varies[x] == Varies.BY_ELEMENT}
-        writable = full - {g, *equations.values()}  # one with a second name is read by that too
+        has_elements = {x for x in inputs if stages.varies[x] == Varies.BY_ELEMENT}
         text, lines, later = printer.TensorPrinter(tensors), [], [*equations.values(), *values]
         for symbol, value in equations.items():
             later.pop(0)
-            spare = []
-            if name == "update" and self._numbers is not None:
-                spare = [x for x in writable if not any(y.has(x) for y in later)]
-                roots = [x for x in value.atoms(sympy.Pow) if x.exp == sympy.S.Half]
-                spare += [x for x in roots if x.base in full]
+            spare = self._spare(results, value, later, has_elements) if in_place else []
             lines.append(f"{symbol} = {text.in_place(value, spare)}")
             if text.is_tensor(value):
                 tensors.add(symbol)
-            if value.free_symbols & full:
-                full.add(symbol)
+            if value.free_symbols & has_elements:
+                has_elements.add(symbol)
         lines.append(f"return ({''.join(text.operand(x) + ', ' for x in values)})")
+
         names = tuple(x.name for x in inputs)
         call = printer.define(name, [*names, "like", "**_"], lines, self._names)
-        computed = {x for x, value in equations.items() if x in full and not value.is_Symbol}
-        unshared = {x for x in computed if values.count(x) == 1}
-        fresh = tuple(x for x, value in zip(results, values, strict=True) if value in unshared)
+        computed = {
+            x for x, value in equations.items() if x in has_elements and not value.is_Symbol
+        }
+        fresh = tuple(
+            x
+            for x, y in zip(results, values, strict=True)
+            if y in computed and values.count(y) == 1
+        )
         return Function(call, names, tuple(results), fresh)
+
+    def _spare(
+        self, slots: Iterable[str], value: Basic, later: list[Basic], has_elements: set[Symbol]
+    ) -> list[Basic]:
+        """Return the tensors that computing `value` may overwrite.
+
+        They are the new ones that its roots make, and the `slots` that the update replaces anyway,
+        once nothing `later` reads them under their own name or another.
+        """
+        roots = [x for x in value.atoms(sympy.Pow) if x.exp == sympy.S.Half]
+        replaced = [self._stages.before[slot] for slot in slots]
+        read = {x for y in later for x in y.free_symbols}
+        for symbol, definition in reversed(list(self._equations.items())):
+            if symbol in read and definition.is_Symbol:
+                read.add(definition)
+        return [
+            *(x for x in roots if x.base in has_elements),
+            *(x for x in replaced if x not in read),
+        ]
 
     def _rounds(self) -> list[list[Symbol]]:
         """Group the reductions. Totals wait for the row reductions that they could need."""
@@ -236,9 +258,7 @@ class _Sweeps:
         # Folding must not change which row values there are: leaves that fold apart share a pack.
         sources = [stages.equations[x] for x in reduced] or stages.after.values()
         cut = {*stages.reductions, *stages.row_values}
-        used = stages.needed_by(
-            sources, {x: y for x, y in stages.equations.items() if x not in cut}
-        )
+        used = needed_by(sources, {x: y for x, y in stages.equations.items() if x not in cut})
         values = {x.name: x for x in stages.row_values if x in used}
         rows = self.function(f"{name}_rows", values, rows=True)
         row_sweeps: list[Sweep] = []

@@ -37,6 +37,16 @@ class FloatPrinter(PythonCodePrinter):
             return self._print(x.to_nnf(simplify=False))
         return super()._print(x, **settings)
 
+    def _print_Piecewise(self, choice: sympy.Piecewise) -> str:
+        *cases, (otherwise, _) = choice.args  # a rule's cases are known to cover everything
+        text = self._print(otherwise)
+        for value, condition in reversed(cases):
+            text = self.choice(self._print(condition), self.operand(value), text)
+        return text
+
+    def choice(self, condition: str, value: str, otherwise: str) -> str:
+        return f"({value} if {condition} else {otherwise})"
+
     def _print_Pow(self, power: sympy.Pow) -> str:
         if power.exp == sympy.S.Half:
             return f"sqrt({self.operand(power.base)})"
@@ -68,12 +78,8 @@ class TensorPrinter(FloatPrinter):
         name = "whole_remainder" if all(x.is_integer for x in call.args) else "remainder"
         return f"{name}({', '.join(map(self.operand, call.args))})"
 
-    def _print_Piecewise(self, choice: sympy.Piecewise) -> str:
-        *cases, (otherwise, _) = choice.args
-        text = self._print(otherwise)
-        for value, condition in reversed(cases):
-            text = f"where({self._print(condition)}, {self.operand(value)}, {text})"
-        return text
+    def choice(self, condition: str, value: str, otherwise: str) -> str:
+        return f"where({condition}, {value}, {otherwise})"
 
     def _print_Relational(self, test: sympy.Rel) -> str:
         def side(x: sympy.Basic) -> str:

@@ -1,6 +1,7 @@
 """An update rule as a value."""
 
 import math
+import warnings
 from collections.abc import Iterable, Mapping
 from numbers import Real
 from types import MappingProxyType
@@ -12,9 +13,10 @@ from sympy import Basic, Symbol
 from ranger_compiled.ir import language
 from ranger_compiled.ir.lower import Program
 
-# An optimizer's groups and its state have keys of their own.
-_GROUP_KEYS = {"params", "param_names", "betas", "state_dtype", "seed", "compile", "rule"}
-_GROUP_KEYS |= {"format_version", "rule_buffers", "initial_lr", "capturable", "differentiable"}
+# Groups, the functions that take options, and the state have names of their own.
+_TAKEN = {"params", "param_names", "betas", "state_dtype", "seed", "format_version", "rule_buffers"}
+_TAKEN |= {"initial_lr", "capturable", "differentiable", "step_counter"}
+_TAKEN |= {"self", "compile", "rule", "grads", "state", "shape", "dtype", "dialect"}
 _STATE_KEYS = {"step", "grad", "residual"}
 
 
@@ -104,16 +106,25 @@ class Rule:
             buffers: new buffers, each with its symbols before and after a step. One starts at
                 zero. It has a value for each element, unless all of them would be the same.
         """
-        for kind, old, new in ("option", self.options, options), ("buffer", self.stored, buffers):
-            if taken := [name for name in new or () if name in old]:
-                raise ValueError(f"the rule already has the {kind} {taken[0]!r}. Rename yours.")
-        return Rule(
+        if taken := [name for name in options or () if name in self.options]:
+            raise ValueError(
+                f"the rule already has the option {taken[0]!r}. Rename yours, or to change its "
+                "value, pass it to the optimizer."
+            )
+        if taken := [name for name in buffers or () if name in self.stored]:
+            raise ValueError(f"the rule already has the buffer {taken[0]!r}. Rename yours.")
+        edited = Rule(
             {**self.equations, **(equations or {})},
             {**self.options, **(options or {})},
             {**self.stored, **(buffers or {})},
             self.rare,
             self.precise,
         )
+        used = language.needed_by([after for _, after in edited.stored.values()], edited.equations)
+        if unused := [x for x in edited.equations if x not in used and x not in self.equations]:
+            message = f"nothing that is stored depends on {unused[0]}. Is its name misspelt?"
+            warnings.warn(message, stacklevel=2)
+        return edited
 
     def expand(self, expression: Basic, given: Mapping[Symbol, object] | None = None) -> Basic:
         """Write `expression` in terms of options and inputs, with the symbols in `given` fixed."""
@@ -148,9 +159,11 @@ class Rule:
 
 
 def _default(name: Any, value: Any) -> Any:
-    if not isinstance(name, str) or name in _GROUP_KEYS:
-        raise ValueError(f"{name!r} cannot name an option: use a string that no group has as a key")
-    if not isinstance(value, Real) or not math.isfinite(value):
+    if not isinstance(name, str):
+        raise ValueError(f"give the name of an option as a string: {str(name)!r}")
+    if name in _TAKEN:
+        raise ValueError(f"{name!r} cannot name an option, as the optimizer uses it. Rename yours.")
+    if not isinstance(value, Real) or math.isnan(value):
         raise ValueError(f"the default of {name} must be a number or a bool, but is {value!r}")
     return value if isinstance(value, int) else float(value)
 

@@ -9,7 +9,7 @@ import functools
 import keyword
 import operator
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import sympy
@@ -25,7 +25,10 @@ _RESERVED = {*keyword.kwlist, *printer.NAMES, "width", "size", "noise", "noise_k
 
 
 class Varies(enum.IntFlag):
-    """What a value can change with. A value varies as the union of its parts does."""
+    """What a value can change with. A value varies as the union of its parts does.
+
+    From BY_PARAM on, each includes all that are less than it.
+    """
 
     NEVER = 0  # numbers, and the options that are True or False
     BY_STEP = 1
@@ -79,7 +82,7 @@ class Stages:
         self._named: dict[Basic, Symbol] = {}
         for symbol, value in equations.items():
             self.equations[self.renamed[symbol]] = self._number(language.on_reals(value))
-        needed = self.needed_by(after.values(), self.equations)
+        needed = language.needed_by(after.values(), self.equations)
         self.equations = {x: value for x, value in self.equations.items() if x in needed}
         self.reductions = {x: kind for x, kind in self.reductions.items() if x in needed}
         self._find_what_varies(after)
@@ -131,15 +134,6 @@ class Stages:
             self.reductions[symbol] = Reduced(symbol.name, x.scope, x.operation)
             self._named[x], self.equations[symbol] = symbol, argument
         return self._named[x]
-
-    @staticmethod
-    def needed_by(results: Iterable[Basic], equations: language.Equations) -> set[Symbol]:
-        """Return the symbols that `results` use, directly or through `equations`."""
-        needed = {x for result in results for x in result.free_symbols}
-        for symbol, value in reversed(list(equations.items())):
-            if symbol in needed:
-                needed |= value.free_symbols
-        return needed
 
     def varying(self, x: Basic) -> Varies:
         return functools.reduce(operator.or_, map(self.varies.get, x.free_symbols), Varies.NEVER)

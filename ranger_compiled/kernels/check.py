@@ -122,8 +122,9 @@ def check(kernel: Kernel) -> None:
         leaves.write(column, [tensors[slot].data_ptr() for tensors in copies])
     by_leaf = values(schedule.coefficient_names(rule))
     coefficients = array(kernel.typecode, [x for row in by_leaf for x in row])
-    totals = torch.tensor(values(rule.program.totals), dtype=torch.float64, device=device)
-    totals = totals.t().contiguous()
+    by_total = torch.tensor(values(rule.program.totals), dtype=torch.float64, device=device)
+    # Triton compiles anew for an argument that is None, so pass what a step will.
+    totals = by_total.t().contiguous() if rule.program.totals else None
 
     *reducing, update = (x for x in rule.program.sweeps if not x.is_over_rows)
     for sweep in reducing:

@@ -32,7 +32,7 @@ class Kernel:
         self.module = inductor.load(generated.source)
         self.columns = table.columns(variant)
         self.slot_columns = {slot: f"{x}_ptr" for slot, x in table.pointers(variant).items()}
-        self.typecode = "d" if variant.working_dtype == torch.float64 else "f"
+        self.typecode = variant.typecode
         self.sweeps = [x for x in variant.rule.program.sweeps if not x.is_over_rows]
         self._noise = _noise(variant.device) if variant.needs_noise else None
 

@@ -43,6 +43,11 @@ class Variant(NamedTuple):
         return precision.working_dtype(self.slots["param"])
 
     @property
+    def typecode(self) -> str:
+        """The working dtype, as `array` names it."""
+        return "d" if self.working_dtype == torch.float64 else "f"
+
+    @property
     def needs_noise(self) -> bool:
         """Whether it rounds stochastically. With a residual, the weights are rounded exactly."""
         exact = ("grad", "param") if "residual" in self.slots else ("grad",)

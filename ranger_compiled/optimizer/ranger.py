@@ -272,8 +272,7 @@ class Ranger(torch.optim.Optimizer):
     @contextlib.contextmanager
     def slow_weights(self) -> Iterator[None]:
         """Put the slow weights into the model for the length of a `with` block."""
-        if "slow_buffer" in self.rule.program.single:
-            raise RuntimeError("this rule's slow_buffer does not follow the weights")
+        slow.check_rule(self.rule)
         was_showing, self._showing_slow_weights = self._showing_slow_weights, True
         try:
             with slow.shown(self.state):
@@ -284,6 +283,7 @@ class Ranger(torch.optim.Optimizer):
     def reset_slow_weights(self) -> None:
         """Set the slow weights to the weights. Call it after loading or pruning in mid-run."""
         self._refuse_in_slow_weights("reset_slow_weights")
+        slow.check_rule(self.rule)
         slow.reset(self.state)
 
     def explain(self) -> "Report":

@@ -7,7 +7,13 @@ import torch
 from torch import Tensor
 
 from ranger_compiled.functional.leaf import State
+from ranger_compiled.ir import Rule
 from ranger_compiled.runtime import sharding
+
+
+def check_rule(rule: Rule) -> None:
+    if "slow_buffer" in rule.program.single:
+        raise RuntimeError("this rule has no slow weights: its phi_t does not follow the weights")
 
 
 def _stepped(states: Mapping[Tensor, State]) -> dict[Tensor, State]:

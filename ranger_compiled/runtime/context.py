@@ -1,5 +1,7 @@
 """What a leaf's lowered functions read during one step, beside the leaf's own tensors."""
 
+from array import array
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,7 +15,7 @@ from ranger_compiled.runtime.memory import Columns
 from ranger_compiled.runtime.plan import Plan
 
 
-def foldable(numbers: tuple[float, ...]) -> tuple[int | None, ...]:
+def foldable(numbers: Iterable[float]) -> tuple[int | None, ...]:
     """Keep the numbers that make terms and branches vanish."""
     return tuple([int(x) if x == 0 or x == 1 else None for x in numbers])
 
@@ -37,10 +39,12 @@ class Context:
         variant, cohort = self.plan.layouts[i].variant, self.cohorts.of_leaves[i]
         if (key := (cohort, variant.device, variant.dtypes[1])) not in self._by_cohort:
             like = torch.empty(0, dtype=variant.working_dtype, device=variant.device)
-            row = self.cohorts.coefficients[cohort]
-            known, row = (
-                (None, row.to(like)) if isinstance(row, Tensor) else (foldable(row[:-1]), row)
-            )
+            row, known = self.cohorts.coefficients[cohort], None
+            if isinstance(row, Tensor):
+                row = row.to(like)
+            else:  # rounded as for a kernel, since ATen refuses a number that its dtype cannot hold
+                row = array(variant.typecode, row)
+                known = foldable(row[:-1])
             values = dict(zip(schedule.coefficient_names(self.rule), row, strict=True))
             self._by_cohort[key] = known, values | {"like": like}
         return self._by_cohort[key]

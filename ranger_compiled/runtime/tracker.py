@@ -133,7 +133,6 @@ class Tracker:
 
     def _guard_each(self, live: Live, slot: str, column: list[Tensor]) -> list[Tensor]:
         """Describe again the leaves that fail. If a column stays the same, guard it whole."""
-        self._column_guards.pop(slot, None)
         if slot not in self._leaf_guards:
             self._leaf_guards[slot] = [x.guards[slot] for x in self._leaves]
         passed = list(map(private.passes, self._leaf_guards[slot], column))

@@ -32,6 +32,7 @@ def compare(make, steps=7, tolerance=1e-5, **options):
     kernels = compiled.explain().kernels  # their checks launch them too
     before = len(driver.launches)
     train(compiled, steps)
+    assert {x.ptx for x in driver.launches[before:]} <= {x.ptx for x in driver.launches[:before]}
     assert len(driver.launches) - before >= steps * len(kernels) > 0
     eager = train(Ranger(make(), compile=False, **options), steps)
     assert_same(joined(snapshot(compiled)), joined(snapshot(eager)), tolerance=tolerance)

@@ -62,11 +62,12 @@ def random_rule(seed):
     draw = random.Random(seed)
     early = [spec.g, spec.g, spec.theta, spec.g_bar, spec.m, a, b, gamma, spec.t, spec.ndim]
     late = [*early, spec.m_t, spec.v_t, spec.phi_0, a_t, b_t, spec.row_width]
+    when = draw.choice([True, spec.sync, spec.first, switch])
     equations = {
         spec.theta_fast: spec.RANGER.equations[spec.theta_fast] + tanh(expression(draw, late, 3)),
         b_t: expression(draw, [b, gamma, Param.mean(spec.v_t), spec.row_width], 1),
-        a_t: expression(draw, [*early, helper, spec.m_t], 2),
-        spec.g_t: spec.g - spec.g_bar + helper,
+        a_t: Piecewise((expression(draw, [*early, helper, spec.m_t], 2), when), (a, True)),
+        spec.g_t: spec.g - spec.g_bar + helper + draw.choice([0, a, spec.phi_0, spec.v]) / 3,
         helper: tanh(expression(draw, early, 2)),
     }
     options = {"gamma": draw.choice([0, 1, -0.4, 0.9]), "switch": draw.random() < 0.5}

@@ -66,10 +66,12 @@ def test_a_copy_is_equal(rule, clone):
         ({"equations": {spec.lr: 2}}, "lr is an input"),
         ({"equations": {"g_t": g}}, "must define a sympy Symbol"),
         ({"equations": {g_t: "__import__('os')"}}, "must be a sympy expression"),
-        ({"options": {"lr": 0.1}}, "already has the option 'lr'"),
+        ({"options": {"lr": 0.1}}, "already has the option 'lr'.*pass it to the optimizer"),
         ({"options": {"theta": 0.1}}, "theta names two inputs"),
         ({"options": {"scale": 0.1}}, "scale is an input"),
         ({"options": {"params": 0.1}}, "cannot name an option"),
+        ({"options": {"state": 0.1}}, "cannot name an option"),
+        ({"options": {x: 0.1}}, "as a string: 'x'"),
         ({"options": {"gamma": "high"}}, "default of gamma"),
         ({"buffers": {"step": (x, g)}}, "cannot name a buffer"),
         ({"buffers": {"exp_avg": (x, g)}}, "already has the buffer"),
@@ -84,6 +86,11 @@ def test_what_cannot_be_lowered_is_refused_by_name(edit, message):
         RANGER.edit(**edit)
 
 
+def test_a_new_equation_that_nothing_uses_is_pointed_out():
+    with pytest.warns(UserWarning, match="nothing that is stored depends on theta_fats"):
+        RANGER.edit({Symbol("theta_fats"): theta, x: g, g_t: x})
+
+
 def first_moment(rule, grad, **options):
     """With β₁ = 0, the first moment is g_t."""
     state = functional.init(grad, rule=rule)
@@ -95,6 +102,19 @@ def test_sympy_does_not_move_a_choice_out_of_a_reduction_in_a_condition():
     rule = RANGER.edit({g_t: Piecewise((1, positives > 1), (2, True))})
     grad = torch.tensor([[1.0, 1.0, -1.0], [1.0, -1.0, -1.0]])
     assert first_moment(rule, grad).tolist() == [[1] * 3, [2] * 3]
+
+
+def test_an_inner_choice_need_not_cover_what_cannot_reach_it():
+    inner = Piecewise((3, x > 5), (2, y), (1, True))
+    rule = RANGER.edit({g_t: Piecewise((inner, y), (g, True))}, options={"x": 0, "y": True})
+    assert rule.equations[g_t].args[0].expr.args[-1].cond == y
+    for flag, wanted in (True, 2), (False, 7):
+        assert first_moment(rule, torch.tensor([7.0]), y=flag).item() == wanted
+        param = torch.zeros(1)
+        param.grad = param + 7
+        optimizer = Ranger([param], rule=rule, y=flag, betas=(0, 0.9), compile=False)
+        optimizer.step()
+        assert optimizer.state[param]["exp_avg"].item() == wanted
 
 
 def test_a_symbol_goes_by_its_name_whatever_its_assumptions():

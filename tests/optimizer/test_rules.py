@@ -5,6 +5,7 @@ import io
 import pickle
 
 import pytest
+import sympy
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
@@ -74,6 +75,45 @@ def test_it_agrees_with_the_pure_step_on_odd_layouts_and_missing_gradients(devic
     assert_same(optimizer, wanted, tolerance=2e-5)
 
 
+@each_rule
+def test_an_eager_leaf_that_is_not_packed_takes_the_same_steps(device, rule):
+    optimizer = train(Ranger(parameters([(3, 4)], device), lr=0.1, rule=rule, compile=False), 13)
+    wanted = pure_run(parameters([(3, 4)], device), rule, 13, lr=0.1)
+    assert_same(optimizer, wanted, tolerance=1e-5)
+
+
+@pytest.mark.parametrize("limit", [1e300, float("inf")])
+def test_an_option_may_be_too_large_for_the_weights_dtype(device, compile, limit):
+    rule = spec.RANGER.edit(
+        {spec.g_t: sympy.Min(spec.g - spec.g_bar, rules.gamma)}, options={"gamma": 1.0}
+    )
+    ours = Ranger(parameters([(3, 4)], device), rule=rule, gamma=limit, compile=compile)
+    plain = Ranger(parameters([(3, 4)], device), compile=False)
+    assert_same(train(ours, 7), train(plain, 7), tolerance=1e-6)
+
+
+def test_a_rule_far_from_ranger_keeps_only_the_state_and_the_checks_that_it_needs(compile):
+    direction = sympy.sign(spec.beta1 * spec.m + (1 - spec.beta1) * spec.g)
+    lion = spec.RANGER.edit(
+        {
+            spec.theta_t: spec.theta - spec.lr * direction,
+            spec.m_t: spec.beta2 * spec.m + (1 - spec.beta2) * spec.g,
+            spec.v_t: spec.v,
+            spec.phi_t: spec.phi,
+        }
+    )
+    param = torch.zeros(2, 2)
+    param.grad = torch.tensor([[1.0, -2.0], [0.0, 4.0]])
+    optimizer = Ranger([param], lr=0.5, betas=(0.9, 0.5), rule=lion, compile=compile)
+    optimizer.step()
+    assert param.tolist() == [[-0.5, 0.5], [0, -0.5]]
+    assert [optimizer.state[param][name].numel() for name in lion.buffers] == [4, 1, 1]
+    with pytest.raises(RuntimeError, match="no slow weights"):
+        optimizer.reset_slow_weights()
+    with pytest.raises(RuntimeError, match="no slow weights"), optimizer.slow_weights():
+        pass
+
+
 def test_reductions_cover_tensors_of_many_blocks_and_dtypes_in_any_group(device, compile):
     rule = spec.RANGER.edit(
         {spec.g_t: Row.max(spec.g) + Param.mean(spec.g) + Model.sum(spec.g**2) / 1e6}
@@ -135,7 +175,8 @@ def test_a_new_option_works_per_group_and_changes_without_a_compile(device, comp
     ("options", "error", "message"),
     [
         ({"gama": 0.5}, TypeError, "no option 'gama'.*gamma"),
-        ({"gamma": "high"}, ValueError, "gamma must be a finite number"),
+        ({"gamma": "high"}, ValueError, "gamma must be a number"),
+        ({"gamma": float("nan")}, ValueError, "gamma must be a number"),
         ({"rule": "amsgrad"}, TypeError, "rule must be a Rule"),
     ],
 )
