@@ -96,8 +96,10 @@ def group_of(rule: Rule, options: Options) -> dict[str, Any]:
 
 def _checked(rule: Rule, name: str, value: Any) -> Any:
     if name == "state_dtype":
-        if value in (None, torch.bfloat16):
-            return value
+        if value is None:
+            return None
+        if str(value) in ("torch.bfloat16", "bfloat16"):  # a config file can hold only its name
+            return torch.bfloat16
         raise ValueError(f"state_dtype must be None or torch.bfloat16, but is {value!r}")
     if isinstance(value, Tensor) and value.numel() == 1 and name in real_names(rule):
         return value  # reading it would stall a device or break a trace
@@ -184,4 +186,5 @@ class Reader:
 
 
 def _is_readable(x: Any) -> bool:
-    return isinstance(x, Tensor) and x.is_cpu and x.numel() == 1
+    """The schedule needs float64, which MPS lacks, so it is worked out on the host."""
+    return isinstance(x, Tensor) and (x.is_cpu or x.is_mps) and x.numel() == 1

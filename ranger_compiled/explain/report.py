@@ -14,7 +14,7 @@ from torch import Tensor
 from ranger_compiled import options
 from ranger_compiled.explain import formulas
 from ranger_compiled.functional import precision
-from ranger_compiled.ir import Rule, spec
+from ranger_compiled.ir import Rule, reach, spec
 from ranger_compiled.kernels.kernel import Kernel
 from ranger_compiled.runtime import inputs, layout, memory, sharding
 
@@ -120,13 +120,14 @@ class Report:
             settings = options.Reader(rule).read(plain)
             beginnings[_beginning(rule, plain, settings)].append(str(index))
             for place, param in enumerate(group["params"]):
-                if param.requires_grad or param.grad is not None or state.get(param):
+                was_stepped = inputs.has_slow_weights(param, state.get(param, {}))
+                if param.requires_grad or param.grad is not None or was_stepped:
                     names = group.get("param_names", ())
                     name = names[place] if place < len(names) else f"{index}.{place}"
                     tensors = _tensors(rule, param, state.get(param, {}), settings, name)
                     found, staging = layout.describe(rule, param, tensors, settings, compile)
                     leaves.append(_Leaf(name, found, bool(staging), int(plain["k"])))
-                    starts.append(tensors["param"].data_ptr())
+                    starts.append(memory.address(tensors["param"]))
         self._describe(leaves, memory.overlapping(starts, [x.layout.extent for x in leaves]))
 
         self._notes = [
@@ -136,6 +137,13 @@ class Report:
         self._notes.append(
             "bytes/step is the least that those parameters move, averaged over a Lookahead cycle."
         )
+        if obstacle := reach.obstacle(rule):
+            self._notes.append(
+                f"Overwritten weights are not noticed under this rule, as {obstacle}. "
+                "Call reset_slow_weights() after setting any."
+            )
+        else:
+            self._notes.append("Overwritten weights are kept: Lookahead restarts in their rows.")
         edits = [
             f"  {x} = {y}" for x, y in rule.equations.items() if spec.RANGER.equations.get(x) != y
         ]

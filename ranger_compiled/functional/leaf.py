@@ -103,6 +103,6 @@ def advanced(
         if noise is None:
             key = values["noise_key"]
             places = torch.arange(param.numel(), device=param.device).view(param.shape)
-            noise = precision.noise(places + (key.long() if isinstance(key, Tensor) else key))
+            noise = precision.noise(places + (key.long() if isinstance(key, Tensor) else int(key)))
         new |= {slot: precision.round_stochastically(new[slot], noise) for slot in too_wide}
     return new

@@ -9,7 +9,7 @@ from ranger_compiled.ir import Rule
 
 NOISE_PERIOD = 1 << 15
 _DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
-_SUPPORTED = (*_DROPPED_BITS, torch.float32, torch.float64, torch.complex64, torch.complex128)
+SUPPORTED = (*_DROPPED_BITS, torch.float32, torch.float64, torch.complex64, torch.complex128)
 _Integer = TypeVar("_Integer", int, Tensor)
 
 
@@ -27,8 +27,8 @@ def state_dtypes(
     rule: Rule, dtype: torch.dtype, state_dtype: torch.dtype | None
 ) -> dict[str, torch.dtype]:
     """Return the buffers that a parameter of `dtype` needs, with the dtype of each."""
-    if dtype not in _SUPPORTED:
-        raise TypeError(f"Ranger cannot step a {dtype!r} parameter. Use one of {_SUPPORTED}.")
+    if dtype not in SUPPORTED:
+        raise TypeError(f"Ranger cannot step a {dtype!r} parameter. Use one of {SUPPORTED}.")
     wide = torch.float32 if dtype in _DROPPED_BITS else dtype
     narrow = state_dtype if state_dtype is not None and wide == torch.float32 else wide
     dtypes = {}
@@ -59,8 +59,12 @@ def _rounded(x: Tensor, dtype: torch.dtype, nudge: Tensor | None = None) -> Tens
 
 def split(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Return the nearest `dtype` value to `x`, and the residual that restores `x`."""
+    is_infinite = x.abs() == torch.inf
+    if dtype == torch.float16:  # or the residual would add small steps up to an overflow
+        largest = torch.finfo(dtype).max
+        x = torch.where(is_infinite, x, x.clamp(-largest, largest))
     rounded = _rounded(x, dtype)
-    return rounded.to(dtype), x - rounded
+    return rounded.to(dtype), torch.where(is_infinite, 0, x - rounded)
 
 
 def join(param: Tensor, residual: Tensor) -> Tensor:

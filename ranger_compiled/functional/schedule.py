@@ -34,7 +34,7 @@ def float_as_tensor(x: float, device: torch.device | str) -> Tensor:
 
 def _as_tensor(x: Any, device: torch.device) -> Tensor:
     if isinstance(x, Tensor):
-        return x.reshape(()).to(device, torch.float64)
+        return x.reshape(()).to(device).double()
     if isinstance(x, int):
         return torch.full((), float(x), dtype=torch.float64, device=device)
     return float_as_tensor(x, device)

@@ -22,7 +22,7 @@ class _Leaf(NamedTuple):
 
 def init(params: Any, *, state_dtype: torch.dtype | None = None, rule: Rule = spec.RANGER) -> Any:
     """Return the state for `params`: the same tree, with a dict of tensors at each leaf."""
-    options.parse(rule, {"state_dtype": state_dtype})
+    state_dtype = options.parse(rule, {"state_dtype": state_dtype}).state_dtype
 
     def state(param: Tensor) -> leaf.State:
         count = param.new_zeros((), dtype=torch.int64)
@@ -53,6 +53,8 @@ def step(
         settings = options.parse(rule, {**hyperparameters, "state_dtype": torch.bfloat16})
 
     device = weights[live[0]].device
+    if precision.widest_dtype(device) != torch.float64:  # which the schedule needs
+        device = torch.device("cpu")
     counts = torch.stack([states[i]["step"].to(device) for i in live]) + 1
     coefficients = schedule.tensor_coefficients(rule, counts, settings).unbind()
     leaves = []
@@ -91,7 +93,7 @@ def _check(rule: Rule, tensors: leaf.Tensors, settings: options.Options, label: 
 
 def _leaf(rule: Rule, tensors: leaf.Tensors, row: Tensor, settings: options.Options) -> _Leaf:
     param, program = tensors["param"], rule.program
-    like = row.to(param.device, precision.working_dtype(param.dtype))
+    like = row.to(precision.working_dtype(param.dtype)).to(param.device)
     values = dict(zip(schedule.coefficient_names(rule), like.unbind(), strict=True))
     by_rows, facts = schedule.facts(rule, param, settings)
     for name, x in zip(program.facts, facts, strict=True):

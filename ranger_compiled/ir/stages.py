@@ -17,11 +17,12 @@ from sympy import Basic, Ne, Piecewise, Symbol
 from sympy.codegen.cfunctions import expm1
 from sympy.logic.boolalg import Boolean
 
-from ranger_compiled.ir import language, printer
+from ranger_compiled.ir import infinities, language, printer
 from ranger_compiled.ir.reductions import Reduction, Scope
 
 width, size = sympy.symbols("width size")  # of a row and of the parameter, across all processes
 _RESERVED = {*keyword.kwlist, *printer.NAMES, "width", "size", "noise", "noise_key", "residual"}
+_RESERVED |= {"is_far", "reach_fixed", "reach_moment", "reach_weight", "reach_steps"}
 
 
 class Varies(enum.IntFlag):
@@ -80,7 +81,7 @@ class Stages:
         self.equations: dict[Symbol, Basic] = {}  # a reduction's is its argument
         self.reductions: dict[Symbol, Reduced] = {}
         self._named: dict[Basic, Symbol] = {}
-        for symbol, value in equations.items():
+        for symbol, value in infinities.spared(equations, stored["param"][0]).items():
             self.equations[self.renamed[symbol]] = self._number(language.on_reals(value))
         needed = language.needed_by(after.values(), self.equations)
         self.equations = {x: value for x, value in self.equations.items() if x in needed}

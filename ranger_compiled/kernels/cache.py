@@ -5,6 +5,7 @@ import threading
 
 import torch
 
+from ranger_compiled import interrupts
 from ranger_compiled.kernels import store
 from ranger_compiled.kernels.check import check
 from ranger_compiled.kernels.cpp import Cpp
@@ -59,7 +60,8 @@ def kernel(variant: Variant) -> Kernel:
     with _lock:
         if variant not in _kernels:
             try:
-                _kernels[variant] = _compile(variant)
+                with interrupts.held():  # half of an import would fail every later compile
+                    _kernels[variant] = _compile(variant)
             except torch.OutOfMemoryError:
                 raise  # no fault of the kernel's, so the next step tries again
             except Exception as error:

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ranger_compiled.functional import leaf, precision, schedule
+from ranger_compiled.functional import leaf, overwritten, precision
+from ranger_compiled.ir import reach, spec
 from ranger_compiled.ir.lower import Sweep
 from ranger_compiled.kernels import table
 from ranger_compiled.kernels.kernel import Kernel
@@ -48,6 +49,11 @@ def _scratch(variant: Variant, place: int, generator: torch.Generator) -> _Scrat
     for i, name in enumerate(program.rare if place >= 3 else ()):
         values[name] = float(i == place - 3)
     values["noise_key"] = 1000.0 * place
+    if not reach.obstacle(variant.rule):
+        # Every other row has weights beyond the limits: in each tile, where it has several.
+        tensors["slow_buffer"][::2, -1 if variant.rows == "whole" else slice(None)] += 4
+        is_sync = bool(values[spec.sync.name])
+        values |= zip(reach.LIMITS, [x * is_sync for x in (1.1, 0.1, 0.1, 2.0)], strict=True)
 
     count = max(len(sweep.rows.outputs) for sweep in program.sweeps)
     length = {"whole": 0, "runs": rows, "pairs": 2 * rows, "columns": width}[variant.rows]
@@ -65,6 +71,10 @@ def _eager(variant: Variant, sweep: Sweep, one: _Scratch, nudge: float) -> dict[
         values[name] *= 1 + nudge * (-1) ** i * (1 + i % 3)
     if nudge:
         tensors["grad"] = tensors["grad"].to(like.dtype) * (1 + nudge)
+    if one.values.get("reach_steps") and not sweep.reductions:
+        is_far = overwritten.elements(tensors, values).any(1, keepdim=True)
+        slow = tensors["slow_buffer"]
+        tensors["slow_buffer"] = torch.where(is_far, overwritten.weights(tensors).to(slow), slow)
     if variant.rows == "whole":
         values |= leaf.measured(rule, sweep, tensors, values, ndim=2)
     for name, x in zip(
@@ -120,7 +130,7 @@ def check(kernel: Kernel) -> None:
     leaves.write("given", [x.data_ptr() for x in given])
     for slot, column in kernel.slot_columns.items():
         leaves.write(column, [tensors[slot].data_ptr() for tensors in copies])
-    by_leaf = values(schedule.coefficient_names(rule))
+    by_leaf = values(table.coefficient_names(rule))
     coefficients = array(kernel.typecode, [x for row in by_leaf for x in row])
     by_total = torch.tensor(values(rule.program.totals), dtype=torch.float64, device=device)
     # Triton compiles anew for an argument that is None, so pass what a step will.

@@ -1,5 +1,6 @@
 """CPU kernels: a C++ shell that shares out tiles among threads, and calls Inductor's loops."""
 
+import functools
 import textwrap
 from array import array
 from collections.abc import Iterable
@@ -15,6 +16,7 @@ from ranger_compiled.kernels.variant import (
     LONG_ROW,
     PIECE,
     Generated,
+    Launch,
     Memory,
     Target,
     Variant,
@@ -37,6 +39,12 @@ _HEAD = """\
 
 #ifdef _MSC_VER
 #define __builtin_prefetch(address)
+#elif defined(_LIBGOMP_OMP_LOCK_DEFINED) && __GNUC__ >= 9
+// A forked child would wait for ever for GCC's threads, so they are stopped before a fork.
+#include <pthread.h>
+#pragma weak omp_pause_resource_all
+static const int on_fork = pthread_atfork(
+    [] {{ if (omp_pause_resource_all) omp_pause_resource_all(omp_pause_soft); }}, nullptr, nullptr);
 #endif
 
 struct Step {{
@@ -71,6 +79,19 @@ static void {name}_tiles(const Step step, int64_t leaf, int64_t first, int64_t l
 # One by one, each would wait for the masked store of the one before.
 _FIND_WHOLE_ROWS = """\
 const int64_t start = tile * span, stop = std::min(start + span, size);"""
+# Nearly always, the one test of the whole tile finds nothing.
+_RESTART = """
+const auto is_far = [&](int64_t at, int64_t n) {{
+    {real} is_far_ptr[1];
+    {judge}
+    return *is_far_ptr != 0;
+}};
+if (*reach_steps_ptr && is_far(start, stop - start)) {{
+    for (int64_t at = start; at < stop; at += size / rows) {{
+        const int64_t n = std::min(size / rows, stop - at);
+        if (is_far(at, n)) {restart}
+    }}
+}}"""
 _MEASURE = """
 for (int64_t at = start, n = std::min(width, stop - start); at < stop; at += n) {{
     {call}
@@ -142,7 +163,7 @@ def _look_ups(variant: Variant, used: set[str]) -> list[str]:
     for slot, name in table.pointers(variant).items():
         address = f"step.entry({columns[name + '_ptr']}, leaf)"
         lines[name] = f"const auto {name}_ptr = ({_TYPES[variant.slots[slot]]}*){address};"
-    for i, name in enumerate(program.coefficients):
+    for i, name in enumerate(table.coefficient_names(variant.rule)):
         lines[name] = f"const {real} {name}_ptr[] = {{coefficients[{i}]}};"
     for name in program.facts:
         value = f"c10::bit_cast<double>(step.entry({columns[name + '_ptr']}, leaf))"
@@ -166,6 +187,9 @@ def _sweep(variant: Variant, parts: Routines, loops: dict[str, "Loops"]) -> str:
     look_ups = _look_ups(variant, {*used, *program.rare} - {x.name for x in parts.sweep.reductions})
 
     find = _FIND_WHOLE_ROWS if variant.rows == "whole" else _FIND_PART_OF_A_RUN
+    if parts.judge and parts.restart:
+        judge, restart = (_call(loops[x.name], places) for x in (parts.judge, parts.restart))
+        find += _RESTART.format(real=real, judge=judge, restart=restart)
     if parts.measure:
         look_ups += [f"alignas(64) {real} {x}_row[1], {x}_ptr[{PIECE} + 16];" for x in row_values]
         measure = loops[parts.measure.name]
@@ -185,7 +209,7 @@ def _sweep(variant: Variant, parts: Routines, loops: dict[str, "Loops"]) -> str:
         calls = [f"if ({rare}) {calls[0]}", f"else {_call(loops[parts.usual.name], places)}"]
     return _SWEEP.format(
         name=parts.main.name,
-        count=count + 1,
+        count=len(table.coefficient_names(variant.rule)),
         piece=PIECE,
         look_ups=_indented(look_ups, 1),
         find=_indented([find], 2),
@@ -195,6 +219,7 @@ def _sweep(variant: Variant, parts: Routines, loops: dict[str, "Loops"]) -> str:
 
 class Cpp(Target):
     suffix = ".cpp"
+    launches_in_c = True
 
     def longest_row(self, rows: int) -> int:
         # A longer row leaves the cache before its second read. Fewer would leave threads idle.
@@ -233,11 +258,11 @@ class Cpp(Target):
     def upload(self, numbers: array, device: torch.device) -> Tensor:
         return as_tensor(numbers)
 
-    def launch(
+    def prepare(
         self, kernel: Any, sweep: int, leaves: int, tiles: int, memory: tuple[Memory, ...]
-    ) -> None:
+    ) -> Launch:
         addresses = [
             0 if x is None else x.buffer_info()[0] if isinstance(x, array) else x.data_ptr()
             for x in memory
         ]
-        kernel.module.kernel(sweep, leaves, *addresses)
+        return functools.partial(kernel.module.kernel, sweep, leaves, *addresses)

@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
+from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.source import ConstantSource
 from torch._inductor import codecache, config, ir
 from torch._inductor.choices import InductorChoices
@@ -22,7 +23,7 @@ from torch._inductor.graph import GraphLowering
 from torch._inductor.lowering import register_lowering
 from torch._inductor.virtualized import V
 from torch._subclasses import FakeTensorMode
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -175,24 +176,27 @@ def _triton(backend: Any, names: Mapping[str, str], block: int) -> tuple[Any, st
 
 
 def _traced(routine: Routine, device: torch.device, n: Any) -> tuple[Any, list[Any], list[str]]:
-    """Return the routine's graph, examples of its inputs, and the names of its outputs."""
-    examples = [n]
-    outputs: list[str] = []
-    for dtype, length in routine.inputs.values():
-        examples.append(torch.empty(n if length == EACH else length, dtype=dtype, device=device))
+    """Return the routine's graph, examples of its inputs, and the names of its outputs.
 
-    def function(n: Any, *inputs: torch.Tensor) -> list[torch.Tensor]:
-        results = routine.function(n, dict(zip(routine.inputs, inputs, strict=True)))
-        outputs.extend(results)
-        return [x.clone() for x in results.values()]  # each output needs a store of its own
-
-    module = make_fx(function, decomposition_table=select_decomp_table())(*examples)
-    names = "n", *(f"{name}_in" for name in routine.inputs)
-    for node, name in zip(module.graph.find_nodes(op="placeholder"), names, strict=True):
-        node.target = node.name = name
-    module.graph.eliminate_dead_code()
-    module.recompile()
-    return module, examples, outputs
+    `make_fx` would do, but that it sets a flag of the whole process, which fails any compiled
+    function that another thread calls meanwhile.
+    """
+    inputs = {
+        name: torch.empty(n if length == EACH else length, dtype=dtype, device=device)
+        for name, (dtype, length) in routine.inputs.items()
+    }
+    graph, nothing = torch.fx.Graph(), torch.fx.GraphModule({}, torch.fx.Graph())
+    recorder = proxy_tensor.DecompositionInterpreter(nothing, graph, select_decomp_table())
+    tracer = recorder.tracer
+    for name, x in {"n": n, **{f"{name}_in": x for name, x in inputs.items()}}.items():
+        proxy = torch.fx.Proxy(graph.placeholder(name), tracer)
+        proxy_tensor.track_tensor_tree(x, proxy, constant=None, tracer=tracer)
+    with recorder.mode, proxy_tensor.decompose(select_decomp_table()):
+        results = routine.function(n, inputs)
+        copies = [x.clone() for x in results.values()]  # each output needs a store of its own
+    graph.output([proxy_tensor.get_proxy_slot(x, tracer).proxy.node for x in copies])
+    graph.eliminate_dead_code()
+    return torch.fx.GraphModule({}, graph), [n, *inputs.values()], list(results)
 
 
 def compiled(routine: Routine, device: torch.device, block: int = 0) -> Loops:
@@ -203,6 +207,7 @@ def compiled(routine: Routine, device: torch.device, block: int = 0) -> Loops:
         shapes.create_symbol(PIECE, source, DimDynamic.DYNAMIC),
     )
     with (
+        compile_lock,  # Inductor's settings are the process's
         config.patch(_OPTIONS),
         torch._guards.tracing(torch._guards.TracingContext(mode)),
         V.set_choices_handler(_Choices(block)),
@@ -251,7 +256,17 @@ def load(source: str) -> ModuleType:
     """Run `source` as a module, which builds its code or finds it built."""
     codecache.output_code_log.debug("Output code: \n%s", source)  # for TORCH_LOGS=output_code
     with config.patch(_OPTIONS):
-        return codecache.PyCodeCache.load(source)
+        try:
+            return codecache.PyCodeCache.load(source)
+        except ImportError as error:
+            if not error.path or not Path(error.path).is_relative_to(codecache.cache_dir()):
+                raise
+            # A process that was killed while it linked has left part of a library.
+            Path(error.path).unlink(missing_ok=True)
+            for key in list(codecache.CppPythonBindingsCodeCache.cache):
+                if key in error.path:
+                    del codecache.CppPythonBindingsCodeCache.cache[key]
+            return codecache.PyCodeCache.load(source)
 
 
 def cpu_features() -> str:
@@ -262,7 +277,7 @@ def cache_path(key: bytes) -> Path | None:
     """Name a file in Inductor's cache for `key`, torch and its settings. None means no caching."""
     if config.force_disable_caches or not config.fx_graph_cache:
         return None
-    tools = codecache.torch_key(), codecache.CacheBase.get_system(), config.save_config_portable()
+    tools = codecache.torch_key(), config.save_config_portable()
     name = codecache.code_hash(repr(tools).encode() + key)
     return Path(codecache.get_path(name, "json", "ranger_compiled")[2])
 
@@ -275,5 +290,5 @@ def write_to_cache(path: Path, text: str) -> None:
 @contextlib.contextmanager
 def without_modes() -> Iterator[None]:
     """Leave whatever modes the first step was called in."""
-    with torch.inference_mode(False), _disable_current_modes():
+    with torch.inference_mode(False), _disable_current_modes(), torch.device("cpu"):
         yield

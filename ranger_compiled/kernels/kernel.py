@@ -9,14 +9,13 @@ from ranger_compiled.functional import leaf, precision
 from ranger_compiled.ir.lower import Sweep
 from ranger_compiled.kernels import table
 from ranger_compiled.kernels.table import Table
-from ranger_compiled.kernels.variant import LONG_ROW, Generated, Memory, Variant
+from ranger_compiled.kernels.variant import LONG_ROW, Generated, Launch, Memory, Variant
 
 
 @functools.cache
 def _noise(device: torch.device) -> Tensor:
     """Reading rounding noise is quicker than making it."""
-    places = torch.arange(precision.NOISE_PERIOD + LONG_ROW, device="cpu")
-    return precision.noise(places).to(device)
+    return precision.noise(torch.arange(precision.NOISE_PERIOD + LONG_ROW, device=device))
 
 
 class Kernel:
@@ -42,11 +41,14 @@ class Kernel:
         scratch = sum(count for _, count in getattr(self.module, "SWEEPS", ()))
         return scratch + sum(len(sweep.reductions) for sweep in self.sweeps)
 
+    def prepare_update(self, leaves: Table, coefficients: Memory, totals: Tensor | None) -> Launch:
+        """Return the call that updates the leaves. The arguments must outlive it."""
+        memory = leaves.numbers, coefficients, totals, None, self._noise
+        last = len(self.sweeps) - 1
+        return self.variant.target.prepare(self, last, leaves.leaves, leaves.tiles, memory)
+
     def update(self, leaves: Table, coefficients: Memory, totals: Tensor | None) -> None:
-        if leaves.tiles:
-            memory = leaves.numbers, coefficients, totals, None, self._noise
-            last = len(self.sweeps) - 1
-            self.variant.target.launch(self, last, leaves.leaves, leaves.tiles, memory)
+        self.prepare_update(leaves, coefficients, totals)()
 
     def reduce(
         self, sweep: Sweep, leaves: Table, coefficients: Memory, totals: Tensor | None
@@ -59,9 +61,8 @@ class Kernel:
         )
         for row, reduced in zip(partials, sweep.reductions, strict=True):
             row.fill_(leaf.IDENTITY[reduced.operation])
-        if leaves.tiles:
-            memory = leaves.numbers, coefficients, totals, partials, None
-            target.launch(self, index, leaves.leaves, leaves.tiles, memory)
+        memory = leaves.numbers, coefficients, totals, partials, None
+        target.prepare(self, index, leaves.leaves, leaves.tiles, memory)()
         offsets = target.upload(leaves.numbers[: leaves.leaves + 1], device)
         return [
             torch.segment_reduce(  # its checks would wait for a GPU

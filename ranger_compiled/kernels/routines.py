@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ranger_compiled.functional import leaf
+from ranger_compiled.functional import leaf, overwritten
+from ranger_compiled.ir import reach
 from ranger_compiled.ir.lower import Sweep
 from ranger_compiled.kernels import table
 from ranger_compiled.kernels.variant import Variant
@@ -38,10 +39,12 @@ class Routines(NamedTuple):
     measure: Routine | None  # from a whole row to its row values
     main: Routine  # updates a piece, or adds it to a tile's partial results
     usual: Routine | None  # `main`, for steps on which the rare conditions are false
+    judge: Routine | None  # says whether a weight is beyond the optimizer's reach
+    restart: Routine | None  # sets the slow weights to the weights
 
     @property
     def all(self) -> list[Routine]:
-        return [x for x in (self.measure, self.main, self.usual) if x]
+        return [x for x in (self.judge, self.restart, self.measure, self.main, self.usual) if x]
 
 
 def _common_inputs(variant: Variant) -> dict[str, Array]:
@@ -87,6 +90,17 @@ def _update(variant: Variant, sweep: Sweep, n: Any, inputs: dict[str, Tensor]) -
     return {table.pointers(variant)[slot]: x.expand(n) for slot, x in new.items()}
 
 
+def _judge(variant: Variant, sweep: Sweep, n: Any, inputs: dict[str, Tensor]) -> leaf.Values:
+    tensors, _ = _unpacked(variant, n, inputs, ())
+    return {"is_far": overwritten.elements(tensors, inputs).to(variant.working_dtype).amax()}
+
+
+def _restart(variant: Variant, sweep: Sweep, n: Any, inputs: dict[str, Tensor]) -> leaf.Values:
+    tensors, _ = _unpacked(variant, n, inputs, ())
+    slow = overwritten.weights(tensors).to(variant.slots["slow_buffer"])
+    return {table.pointers(variant)["slow_buffer"]: slow}
+
+
 def of(variant: Variant, spread: bool) -> list[Routines]:
     """Return the routines of each sweep that is not over rows.
 
@@ -103,7 +117,7 @@ def of(variant: Variant, spread: bool) -> list[Routines]:
     result = []
     for sweep in (x for x in program.sweeps if not x.is_over_rows):
         name, inputs = sweep.elements.call.__name__, dict.fromkeys(sweep.rows.outputs, row_value)
-        measure = usual = None
+        measure = usual = judge = restart = None
         if variant.rows == "whole" and sweep.rows.outputs:
             measure = routine(f"measure_for_{name}", _measure, sweep, {})
         if sweep.reductions:
@@ -113,5 +127,9 @@ def of(variant: Variant, spread: bool) -> list[Routines]:
             main = routine(name, _update, sweep, inputs)
             if program.rare:
                 usual = routine("usual_update", _update, program.usual, inputs)
-        result.append(Routines(sweep, measure, main, usual))
+            if not reach.obstacle(variant.rule):
+                limits = dict.fromkeys(reach.LIMITS, Array(variant.working_dtype))
+                judge = routine("judge", _judge, sweep, limits)
+                restart = routine("restart", _restart, sweep, {})
+        result.append(Routines(sweep, measure, main, usual, judge, restart))
     return result

@@ -9,6 +9,8 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
+from ranger_compiled.functional import schedule
+from ranger_compiled.ir import Rule, reach
 from ranger_compiled.kernels.variant import Variant
 
 FIXED_COLUMNS = "first_tile", "first_work", "size", "width", "span", "rows", "cohort", "given"
@@ -23,7 +25,7 @@ class Geometry(NamedTuple):
     size: int  # in real elements
     width: int  # elements in a whole row, or in a run
     span: int  # elements in a tile: some whole rows, or part of a run
-    rows: int  # how many rows are given values
+    rows: int  # how many the parameter has here
     tiles: int
     work: int
 
@@ -39,6 +41,11 @@ def columns(variant: Variant) -> dict[str, int]:
     own = *pointers(variant).values(), *variant.rule.program.facts
     names = *FIXED_COLUMNS, *(f"{name}_ptr" for name in own)
     return {name: i for i, name in enumerate(names)}
+
+
+def coefficient_names(rule: Rule) -> tuple[str, ...]:
+    """Name the numbers in a cohort's row of coefficients."""
+    return *schedule.coefficient_names(rule), *(() if reach.obstacle(rule) else reach.LIMITS)
 
 
 def pointers(variant: Variant) -> dict[str, str]:
@@ -64,7 +71,7 @@ class Table:
     ) -> None:
         self.leaves, self._columns = len(geometries), numbered
         self.numbers = array("q", bytes(8 * (self.leaves + 1) * len(numbered)))
-        self._pack = struct.Struct(f"{self.leaves}q").pack_into
+        self._pack = struct.Struct(f"{self.leaves}Q").pack_into
 
         *fixed, tiles, work = zip(*geometries, strict=True)
         for name, column in zip(Geometry._fields, fixed, strict=False):

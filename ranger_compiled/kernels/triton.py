@@ -1,8 +1,9 @@
 """CUDA kernels: a Triton shell in which each program finds its tile, and calls Inductor's code."""
 
+import functools
 import textwrap
 from array import array
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,6 +16,7 @@ from ranger_compiled.kernels.variant import (
     ALIGNMENT,
     LONG_ROW,
     Generated,
+    Launch,
     Memory,
     Target,
     Variant,
@@ -61,6 +63,22 @@ parts = tl.cdiv(width, span)
 run, column = (index - first_tile) // parts, (index - first_tile) % parts * span
 start = run * width + column
 n = tl.minimum(span, width - column).to(tl.int32)"""
+# Nearly always, the one test of the whole tile finds nothing.
+_RESTART = """\
+if tl.load(reach_steps_ptr) != 0:
+    {judge_tile}
+    tl.debug_barrier()
+    if tl.load(is_far_ptr) != 0:
+        row = tl.minimum(size // rows, n).to(tl.int32)
+        for at in range(0, n, row):
+            end = tl.minimum(at + row, n)
+            tl.debug_barrier()
+            {judge_row}
+            tl.debug_barrier()
+            if tl.load(is_far_ptr) != 0:
+                for piece in range(at, end, {block}):
+                    {restart}
+    tl.debug_barrier()"""
 
 
 def _type(dtype: torch.dtype) -> str:
@@ -74,11 +92,11 @@ def _function(loops: "Loops") -> str:
     return f"\n\n@triton.jit\ndef {loops.name}(\n{textwrap.indent(signature, '    ')}\n):\n{body}\n"
 
 
-def _call(loops: "Loops", moving: set[str] | None = None) -> str:
-    """Call `loops` on the whole tile, or with some `moving` arrays, on the piece that is `at`."""
+def _call(loops: "Loops", moving: Collection[str] = (), at: str = "at", n: str = "n - at") -> str:
+    """Call `loops` on the whole tile, or on the `n` elements that are `at` some `moving` arrays."""
     names = [x if x.endswith("_tmp") else x.rpartition("_")[0] for x in loops.arrays]
-    arrays = [f"{x}_ptr + at" if x in (moving or ()) else f"{x}_ptr" for x in names]
-    sizes = ["n - at" if x == "n" and moving else x for x in loops.sizes.values()]
+    arrays = [f"{x}_ptr + {at}" if x in moving else f"{x}_ptr" for x in names]
+    sizes = [n if x == "n" and moving else x for x in loops.sizes.values()]
     return f"{loops.name}({', '.join([*arrays, *sizes])})"
 
 
@@ -94,9 +112,9 @@ def _places(variant: Variant, parts: Routines, scratch: dict[str, torch.dtype]) 
     places = {}
     for slot, name in table.pointers(variant).items():
         places[name] = pointer(f"{name}_ptr", variant.slots[slot], "start", wide=True)
-    count = len(program.coefficients)
-    for i, name in enumerate((*program.coefficients, "noise_key")):
-        places[name] = f"coefficients + {count + 1} * cohort + {i}"
+    coefficients = table.coefficient_names(variant.rule)
+    for i, name in enumerate(coefficients):
+        places[name] = f"coefficients + {len(coefficients)} * cohort + {i}"
     places["noise"] = f"noise + (start + tl.load(noise_key_ptr).to(tl.int64)) % {NOISE_PERIOD}"
     for name in program.facts:
         place = f"entry + {columns[name + '_ptr']} * step"
@@ -119,6 +137,8 @@ def _sweep(variant: Variant, parts: Routines, loops: dict[str, "Loops"]) -> tupl
     scratch = {name: dtype for name, dtype in arrays.items() if name.endswith("_tmp")}
     if parts.measure:
         scratch |= dict.fromkeys(parts.sweep.rows.outputs, variant.working_dtype)
+    if parts.judge:
+        scratch["is_far"] = variant.working_dtype
     used = {*scratch, *variant.rule.program.rare, "noise_key"}
     used |= {name.rpartition("_")[0] for name in arrays}
 
@@ -128,10 +148,20 @@ def _sweep(variant: Variant, parts: Routines, loops: dict[str, "Loops"]) -> tupl
     if variant.aligned:
         lines.append(f"n = n // {_UNIT} * {_UNIT}  # the same number, but the compiler sees why")
     lines += [f"{x}_ptr = {y}" for x, y in _places(variant, parts, scratch).items() if x in used]
+    moving = {*table.pointers(variant).values(), "noise"}
+    if parts.judge and parts.restart:
+        judge, restart = loops[parts.judge.name], loops[parts.restart.name]
+        lines.append(
+            _RESTART.format(
+                judge_tile=_call(judge),
+                judge_row=_call(judge, moving, n="end - at"),
+                restart=_call(restart, moving, at="piece", n="end - piece"),
+                block=variant.block,
+            )
+        )
     if parts.measure:
         lines += [_call(loops[parts.measure.name]), "tl.debug_barrier()"]
 
-    moving = {*table.pointers(variant).values(), "noise"}
     moving |= {*parts.sweep.rows.outputs} if variant.rows == "columns" else set()
     loop = f"for at in range(0, n, {variant.block}):"
     if parts.sweep.reductions:  # it has a loop of its own
@@ -167,7 +197,9 @@ class Triton(Target):
         return width if variant.rows == "whole" else variant.block
 
     def hardware(self, device: torch.device) -> str:
-        return torch.cuda.get_device_name(self.gpu(device))
+        import triton
+
+        return f"{torch.cuda.get_device_name(self.gpu(device))}, Triton {triton.__version__}"
 
     def generate(self, variant: Variant) -> Generated:
         from ranger_compiled.kernels import inductor
@@ -186,9 +218,16 @@ class Triton(Target):
     def upload(self, numbers: array, device: torch.device) -> Tensor:
         return as_tensor(numbers).pin_memory().to(device, non_blocking=True)
 
+    def prepare(
+        self, kernel: Any, sweep: int, leaves: int, tiles: int, memory: tuple[Memory, ...]
+    ) -> Launch:
+        return functools.partial(self.launch, kernel, sweep, leaves, tiles, memory)
+
     def launch(
         self, kernel: Any, sweep: int, leaves: int, tiles: int, memory: tuple[Memory, ...]
     ) -> None:
+        if not tiles:
+            return
         device, (function, scratch) = kernel.variant.device, kernel.module.SWEEPS[sweep]
         tensors = [self.upload(x, device) if isinstance(x, array) else x for x in memory]
         tensors.append(torch.empty(tiles * scratch, dtype=torch.float64, device=device))

@@ -1,5 +1,6 @@
 """What a kernel is specialised to, and what it needs from the kind of device that runs it."""
 
+import functools
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Iterable
@@ -20,6 +21,7 @@ PIECE = 1024  # the most elements that one call of Inductor's update takes
 # of a run, which is then a column of the parameter ("columns").
 Rows = Literal["whole", "runs", "pairs", "columns"]
 Memory = array | Tensor | None  # an array is on the host
+Launch = functools.partial
 
 
 class Variant(NamedTuple):
@@ -78,6 +80,7 @@ class Target(ABC):
     """How kernels are written and launched on one kind of device."""
 
     suffix: str  # of a file of its code
+    launches_in_c = False  # so that no signal handler can run during a launch
 
     @abstractmethod
     def longest_row(self, rows: int) -> int:
@@ -105,10 +108,13 @@ class Target(ABC):
         """Return `numbers` on `device`, without waiting for it."""
 
     @abstractmethod
-    def launch(
+    def prepare(
         self, kernel: Any, sweep: int, leaves: int, tiles: int, memory: tuple[Memory, ...]
-    ) -> None:
-        """Run a sweep. `memory` is the table, coefficients, totals, partial results and noise."""
+    ) -> Launch:
+        """Return the call that runs a sweep. `memory` must outlive it.
+
+        That is the table, the coefficients, the totals, the partial results and the noise.
+        """
 
 
 def as_tensor(numbers: array) -> Tensor:

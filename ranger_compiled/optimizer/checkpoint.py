@@ -1,20 +1,27 @@
 """The checkpoint format: tensors and plain values, the same for every device and mode."""
 
+import copy
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from ranger_compiled import options
 from ranger_compiled.functional import leaf
-from ranger_compiled.ir import Rule, spec
+from ranger_compiled.ir import Rule, reach, spec
 from ranger_compiled.optimizer import allocate, peers
-from ranger_compiled.runtime import inputs
+from ranger_compiled.runtime import inputs, ledger
+from ranger_compiled.runtime.cohorts import Key
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 Group = dict[str, Any]
+
+
+class Loaded(NamedTuple):
+    groups: list[Group]
+    states: dict[Any, Any]  # by parameter, with the user's own entries beside them
+    reaches: dict[Key, ledger.Entry]
 
 
 def marks(rule: Rule) -> Group:
@@ -25,35 +32,35 @@ def marks(rule: Rule) -> Group:
 
 
 def is_trainable(param: Tensor) -> bool:
-    return param.requires_grad and not torch.nn.parameter.is_lazy(param)
+    return param.requires_grad and inputs.is_built(param)
 
 
-def write(rule: Rule, packed: dict[str, Any], groups: list[Group]) -> dict[str, Any]:
+def write(
+    rule: Rule, packed: dict[str, Any], groups: list[Group], reaches: ledger.Ledger
+) -> dict[str, Any]:
     """Complete what `Optimizer.state_dict` has packed.
 
-    Each trainable parameter gets an entry, at step 0 if need be, because a distributed checkpoint
-    must hold the same buffers as the optimizer that it is loaded into.
+    A distributed checkpoint must have the same keys as the optimizer that it is loaded into. So
+    each trainable parameter gets an entry, at step 0 if need be, and the reaches get no key of
+    their own: they follow the version, in a tuple.
     """
-    states = {}
-    for saved, group in zip(packed["param_groups"], groups, strict=True):
+    states, others = {}, dict(packed["state"])
+    for index, (saved, group) in enumerate(zip(packed["param_groups"], groups, strict=True)):
         saved |= options.plain(rule, group)
+        counts = set()
         for key, param in zip(saved["params"], group["params"], strict=True):
-            if state := packed["state"].get(key):
+            if state := others.pop(key, None):
                 states[key] = {**state, "step": int(state["step"])}
+                counts.add(states[key]["step"])
             elif is_trainable(param):
-                # Expanded zeros take no room, but a distributed checkpoint cannot load into them.
-                like = (
-                    param if dist.is_available() and dist.is_initialized() else param.new_empty(())
-                )
-                states[key] = {"step": 0}
-                for name, x in leaf.buffers(rule, like, group["state_dtype"]).items():
-                    states[key][name] = x if name in rule.program.single else x.expand(param.shape)
-    return {**packed, "state": states}
+                states[key] = {"step": 0, **leaf.buffers(rule, param, group["state_dtype"])}
+        found = [(count, reaches.find((count, index))) for count in sorted(counts)]
+        rows = [(count, *map(float, ledger.on_host(x))) for count, x in found if x is not None]
+        saved["format_version"] = (FORMAT_VERSION, *rows) if rows else FORMAT_VERSION
+    return {**packed, "state": states | others}
 
 
-def read(
-    rule: Rule, checkpoint: dict[str, Any], groups: list[Group]
-) -> tuple[list[Group], dict[Tensor, leaf.State]]:
+def read(rule: Rule, checkpoint: dict[str, Any], groups: list[Group]) -> Loaded:
     """Return the groups, and a private copy of the state. Raise if it does not fit `groups`."""
     if not {"state", "param_groups"} <= checkpoint.keys():
         raise ValueError(
@@ -67,7 +74,12 @@ def read(
             f"the checkpoint's groups have {found} parameters, but the optimizer's have {wanted}"
         )
     keys = {key for group in checkpoint["param_groups"] for key in group["params"]}
-    if strays := checkpoint["state"].keys() - keys:
+    others = {key: x for key, x in checkpoint["state"].items() if key not in keys}
+    checkpoint = {
+        **checkpoint,
+        "state": {x: y for x, y in checkpoint["state"].items() if x in keys},
+    }
+    if strays := {key for key, x in others.items() if isinstance(x, dict) and "exp_avg" in x}:
         raise ValueError(
             f"the checkpoint has state for parameters that are in none of its groups: {strays}"
         )
@@ -81,7 +93,9 @@ def read(
         checkpoint, notice = peers.convert(checkpoint, groups)
 
     new_groups, params, states, state_dtypes = [], [], [], []
-    for saved, group in zip(checkpoint["param_groups"], groups, strict=True):
+    reaches, loaded = {}, copy.deepcopy(others)
+    for index, (saved, group) in enumerate(zip(checkpoint["param_groups"], groups, strict=True)):
+        reaches |= {(count, index): entry for count, entry in _reaches(saved).items()}
         saved = _checked_group(rule, saved, group)
         settings = options.Reader(rule).read(saved)
         if settings.state_dtype != group["state_dtype"]:
@@ -90,7 +104,9 @@ def read(
             notice += "may have been rounded: load again, with the same state_dtype."
         new_groups.append({**saved, **options.group_of(rule, settings), **marks(rule)})
         for key, param in zip(saved["params"], group["params"], strict=True):
-            if state := checkpoint["state"].get(key):
+            if (state := checkpoint["state"].get(key)) and _is_put_away(param):
+                loaded[param] = copy.deepcopy(state)  # for when it is brought back
+            elif state:
                 label = f"parameter {key} of the checkpoint"
                 inputs.check_state(rule, state, param, label)
                 if count := inputs.count(state["step"], label):
@@ -102,16 +118,32 @@ def read(
     _fill(copies, states, params)
     if notice:
         warnings.warn(notice, stacklevel=2)
-    return new_groups, dict(zip(params, copies, strict=True))
+    return Loaded(new_groups, dict(zip(params, copies, strict=True)) | loaded, reaches)
+
+
+def _is_put_away(param: Tensor) -> bool:
+    """Say whether `param` was frozen, and then quantised, emptied or freed."""
+    return not param.requires_grad and not (param.numel() and inputs.is_whole(param))
+
+
+def _reaches(saved: Group) -> dict[int, ledger.Entry]:
+    """Check a group's version, and return its reaches by count. Version 1 has none."""
+    mark = saved.get("format_version", FORMAT_VERSION)
+    version, *rows = mark if isinstance(mark, tuple | list) and mark else (mark,)
+    if version not in range(1, FORMAT_VERSION + 1):
+        raise ValueError(
+            f"the checkpoint has format version {version!r}, but this release reads up to version "
+            f"{FORMAT_VERSION}. Upgrade ranger-compiled."
+        )
+    for row in rows:
+        is_whole = isinstance(row, tuple | list) and len(row) == 1 + len(reach.FIELDS)
+        if not is_whole or not all(isinstance(x, int | float) and x >= 0 for x in row):
+            raise ValueError(f"the format_version of a group in the checkpoint is damaged: {row!r}")
+    return {count: tuple(map(float, fields)) for count, *fields in rows}
 
 
 def _checked_group(rule: Rule, saved: Group, group: Group) -> Group:
     """Return `saved`, with the values in `group` for any added options that it lacks."""
-    if (version := saved.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
-        raise ValueError(
-            f"the checkpoint has format version {version!r}, but this release reads version "
-            f"{FORMAT_VERSION}. Upgrade ranger-compiled."
-        )
     if missing := options.defaults(spec.RANGER).keys() - saved.keys():
         raise ValueError(f"a group in the checkpoint lacks {', '.join(sorted(missing))}")
     if differing := {*saved.get("rule_buffers", spec.RANGER.buffers)} ^ {*rule.buffers}:
@@ -126,12 +158,12 @@ def _checked_group(rule: Rule, saved: Group, group: Group) -> Group:
 @torch.no_grad()
 def _fill(copies: list[leaf.State], states: list[leaf.State], params: list[Tensor]) -> None:
     """Copy `states` into new ones. An entry of the user's own is copied if it is like a buffer."""
-    for copy, state, param in zip(copies, states, params, strict=True):
-        if "residual" in copy and "residual" not in state:
-            copy["residual"].zero_()
+    for new, state, param in zip(copies, states, params, strict=True):
+        if "residual" in new and "residual" not in state:
+            new["residual"].zero_()
         for name, x in state.items():
-            if name != "step" and name in copy:
-                copy[name].copy_(x)
+            if name != "step" and name in new:
+                new[name].copy_(x)
             elif name != "residual":
                 is_like = isinstance(x, Tensor) and x.shape == param.shape
-                copy[name] = torch.empty_like(param, dtype=x.dtype).copy_(x) if is_like else x
+                new[name] = torch.empty_like(param, dtype=x.dtype).copy_(x) if is_like else x

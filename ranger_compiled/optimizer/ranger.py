@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from ranger_compiled import options, private
+from ranger_compiled import interrupts, options, private
 from ranger_compiled.functional import leaf
 from ranger_compiled.ir import Rule, spec
-from ranger_compiled.optimizer import allocate, checkpoint, peers, slow, traced
-from ranger_compiled.runtime import engine, inputs, sharding
+from ranger_compiled.optimizer import allocate, checkpoint, flattening, peers, slow, traced
+from ranger_compiled.runtime import engine, inputs, ledger, sharding
 from ranger_compiled.runtime.live import Live
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class Ranger(torch.optim.Optimizer):
         gc_conv_only: do so only for parameters of four or more dimensions.
         eps: added to the root of the second moment.
         maximize: ascend instead of descending.
-        state_dtype: `torch.bfloat16` halves the state, and rounds it stochastically.
+        state_dtype: `torch.bfloat16`, or its name, halves the state. It is rounded stochastically.
         seed: seeds that rounding.
         compile: None compiles if it can and warns if not, True raises if not, False is eager.
         rule: the equations to run, such as an edit of `spec.RANGER`.
@@ -95,6 +95,18 @@ class Ranger(torch.optim.Optimizer):
         self._showing_slow_weights = False
         self._readers: list[options.Reader] = []  # one for each group
         self._placeholders: dict[Tensor, leaf.State] = {}
+        self._shapes = flattening.Shapes()
+
+    @property
+    def state(self) -> defaultdict[Tensor, Any]:
+        """Each parameter's count and buffers, as in any optimizer."""
+        if torch.compiler.is_compiling():
+            traced.declare(self._traced.handle, "read")
+        return self.__dict__["state"]
+
+    @state.setter
+    def state(self, state: defaultdict[Tensor, Any]) -> None:
+        self.__dict__["state"] = state
 
     @property
     def rule(self) -> Rule:
@@ -102,11 +114,14 @@ class Ranger(torch.optim.Optimizer):
         return self._engine.rule
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "compile": self._engine.compile, "rule": self.rule}
+        reaches = {key: ledger.on_host(x) for key, x in self._engine.ledger.entries.items()}
+        ours = {"compile": self._engine.compile, "rule": self.rule, "reaches": reaches}
+        return {**super().__getstate__(), **ours}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "compile" in state:  # absent when `load_state_dict` calls this
             self._start(state.pop("rule", spec.RANGER), state.pop("compile"))
+            self._engine.ledger = ledger.Ledger(self.rule, state.pop("reaches", None))
         super().__setstate__({**state, "state": _States(dict, state["state"])})
         del self.defaults["differentiable"]
 
@@ -122,6 +137,7 @@ class Ranger(torch.optim.Optimizer):
         for param in group["params"]:
             if param.requires_grad:
                 inputs.check_param(rule, param, settings)
+        self._shapes.record(len(self.param_groups), group)
         self.param_groups.append(group)
 
     def _step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -193,20 +209,29 @@ class Ranger(torch.optim.Optimizer):
             return
 
         # A tensor's hash is slow, and the state is usually in the parameters' order already.
-        in_order = len(self.state) == len(keys) and all(map(operator.is_, self.state, keys))
-        states: list[Any] = list(self.state.values() if in_order else map(self.state.get, keys))
+        held = self.__dict__["state"]
+        in_order = len(held) == len(keys) and all(map(operator.is_, held, keys))
+        states: list[Any] = list(held.values() if in_order else map(held.get, keys))
         new = {}
         if not all(states):
+            self._shapes.check(self.rule, groups)
             lacking = [i for i, state in enumerate(states) if not state]
             state_dtypes = [settings[owners[i]].state_dtype for i in lacking]
             made = allocate.states(self.rule, [keys[i] for i in lacking], state_dtypes)
             for i, state in zip(lacking, made, strict=True):
                 states[i] = new[keys[i]] = state
-        self._engine.step(Live(positions, params, grads, states, owners, settings, groups))
-        if new:
-            self.state.update(new)
-        if not in_order and len(keys) == len(everyone) == len(self.state):
-            self.state.update({key: self.state.pop(key) for key in keys})
+        try:
+            held.update(new)
+            self._engine.step(
+                Live(positions, params, grads, states, owners, settings, groups, held)
+            )
+        except BaseException:
+            for key in [key for key, state in new.items() if not state["step"]]:
+                held.pop(key, None)
+            raise
+        if not in_order and len(keys) == len(everyone) == len(held):
+            with interrupts.held():
+                held.update({key: held.pop(key) for key in keys})
 
     def _drop_placeholders(self) -> None:
         """Forget the state that `state_dict` made up, since the parameters may have changed."""
@@ -224,15 +249,18 @@ class Ranger(torch.optim.Optimizer):
                 stacklevel=2,
             )
         self._drop_placeholders()
-        if not any(self.state.values()):  # a distributed checkpoint is loaded into these buffers
+        # A distributed checkpoint is loaded into these buffers.
+        if not any(state for key, state in self.state.items() if isinstance(key, Tensor)):
             for group in self.param_groups:
                 params = list(filter(checkpoint.is_trainable, group["params"]))
                 made = allocate.states(self.rule, params, [group["state_dtype"]] * len(params))
                 self._placeholders |= zip(params, made, strict=True)
             self.state.update(self._placeholders)
-        with self.register_state_dict_post_hook(
-            lambda _, packed: checkpoint.write(self.rule, packed, self.param_groups), prepend=True
-        ):
+
+        def complete(_: Any, packed: dict[str, Any]) -> dict[str, Any]:
+            return checkpoint.write(self.rule, packed, self.param_groups, self._engine.ledger)
+
+        with self.register_state_dict_post_hook(complete, prepend=True):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -240,16 +268,19 @@ class Ranger(torch.optim.Optimizer):
         self._refuse_in_slow_weights("load_state_dict")
         # The base class would cast the state to the parameters' dtypes, so it gets only the
         # groups. Working through hooks keeps the user's own hooks on either side of the load.
-        states: dict[Tensor, leaf.State] = {}
+        loaded: checkpoint.Loaded
         rates = [group["lr"] for group in self.param_groups]
 
         def before(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
-            groups, loaded = checkpoint.read(self.rule, saved, self.param_groups)
-            states.update(loaded)
-            return {"state": {}, "param_groups": groups}
+            nonlocal loaded
+            loaded = checkpoint.read(self.rule, saved, self.param_groups)
+            pairs = zip(loaded.groups, self.param_groups, strict=True)
+            self._shapes.check(self.rule, [{**x, "params": y["params"]} for x, y in pairs])
+            return {"state": {}, "param_groups": loaded.groups}
 
         def after(_: Any) -> None:
-            self.state.update(states)
+            self.state.update(loaded.states)
+            self._engine.ledger = ledger.Ledger(self.rule, loaded.reaches)
             self._placeholders.clear()
             filled: dict[Tensor, float] = {}
             for group, lr in zip(self.param_groups, rates, strict=True):
@@ -273,18 +304,19 @@ class Ranger(torch.optim.Optimizer):
     def slow_weights(self) -> Iterator[None]:
         """Put the slow weights into the model for the length of a `with` block."""
         slow.check_rule(self.rule)
+        slow.check_reachable(self.state)
         was_showing, self._showing_slow_weights = self._showing_slow_weights, True
         try:
-            with slow.shown(self.state):
+            with slow.shown(slow.stepped(self.param_groups, self.state, self._engine.ledger)):
                 yield
         finally:
             self._showing_slow_weights = was_showing
 
     def reset_slow_weights(self) -> None:
-        """Set the slow weights to the weights. Call it after loading or pruning in mid-run."""
+        """Set the slow weights to the weights, so that the next sync keeps even a small change."""
         self._refuse_in_slow_weights("reset_slow_weights")
         slow.check_rule(self.rule)
-        slow.reset(self.state)
+        slow.reset(slow.stepped(self.param_groups, self.state, self._engine.ledger))
 
     def explain(self) -> "Report":
         """Report what `step()` runs: formulas, graphs and kernels. It changes nothing."""

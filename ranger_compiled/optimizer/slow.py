@@ -2,13 +2,20 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ranger_compiled.functional.leaf import State
-from ranger_compiled.ir import Rule
-from ranger_compiled.runtime import sharding
+from ranger_compiled.functional import leaf, overwritten
+from ranger_compiled.ir import Rule, reach
+from ranger_compiled.runtime import inputs, ledger, restart, sharding
+
+
+class _Stepped(NamedTuple):
+    param: Tensor
+    state: leaf.State
+    reach: ledger.Entry | None
 
 
 def check_rule(rule: Rule) -> None:
@@ -16,38 +23,68 @@ def check_rule(rule: Rule) -> None:
         raise RuntimeError("this rule has no slow weights: its phi_t does not follow the weights")
 
 
-def _stepped(states: Mapping[Tensor, State]) -> dict[Tensor, State]:
-    """Before its first step, a parameter is its own slow weight."""
-    return {param: state for param, state in states.items() if state and state["step"]}
+def check_reachable(states: Mapping[Any, Any]) -> None:
+    if any(map(sharding.is_flattened, states)):
+        raise RuntimeError("slow_weights() cannot reach FSDP1's gathered weights. Use fully_shard.")
 
 
-@torch.no_grad()
-def _overwrite(params: Sequence[Tensor], values: Sequence[Tensor]) -> None:
-    """Set the weights, and drop the copies of them that a forward pass would use instead."""
-    if any(map(sharding.is_sharded, params)):
+def stepped(
+    groups: list[dict[str, Any]], states: Mapping[Any, Any], reaches: ledger.Ledger
+) -> list[_Stepped]:
+    """Return the parameters that have slow weights. Before its first step, one is its own."""
+    result = []
+    for key, cohort in ledger.members(groups, states).items():
+        found = ledger.on_host(reaches.find(key))
+        result += [_Stepped(*x, found) for x in cohort if inputs.has_slow_weights(*x)]
+    return result
+
+
+def _slow_weights(one: _Stepped) -> Tensor:
+    """Return φ, but for the rows in which the next sync would restart it."""
+    param, slow = one.param, one.state["slow_buffer"]
+    if one.reach is not None:
+        held = {**one.state, "param": param}
+        local = {x: sharding.local(held[x]) for x in overwritten.SLOTS if x in held}
+        tensors = {slot: leaf.as_real(x.to(local["param"].device)) for slot, x in local.items()}
+        limits = dict(zip(reach.LIMITS, one.reach, strict=False))
+        if restart.is_suspect(tensors, limits):
+            slow = slow.to(local["param"].device, copy=True)
+            tensors["slow_buffer"] = leaf.as_real(sharding.local(slow))
+            restart.restart(tensors, limits, param.ndim)
+    if param.dtype == torch.float16:  # as a step saturates
+        largest = torch.finfo(param.dtype).max
+        return torch.where(slow.isinf(), slow, slow.clamp(-largest, largest))
+    return slow
+
+
+@contextlib.contextmanager
+def _writing(leaves: Sequence[_Stepped]) -> Iterator[None]:
+    """Drop the copies of the weights that a forward pass would use instead of them."""
+    if any(sharding.is_sharded(x.param) for x in leaves):
         sharding.drop_gathered_weights()
-    for param, value in zip(params, values, strict=True):
-        param.copy_(value)
+    with torch.no_grad():
+        yield
     torch.clear_autocast_cache()
 
 
 @contextlib.contextmanager
-def shown(states: Mapping[Tensor, State]) -> Iterator[None]:
-    stepped = _stepped(states)
-    if any(map(sharding.is_flattened, stepped)):
-        raise RuntimeError("slow_weights() cannot reach FSDP1's gathered weights. Use fully_shard.")
+def shown(leaves: Sequence[_Stepped]) -> Iterator[None]:
     with torch.no_grad():  # a DTensor cannot be detached in inference mode
-        fast = [param.clone() for param in stepped]
+        fast = [x.param.clone() for x in leaves]
     try:
-        _overwrite(list(stepped), [state["slow_buffer"] for state in stepped.values()])
+        with _writing(leaves):
+            for one in leaves:
+                one.param.copy_(_slow_weights(one))
         yield
     finally:
-        _overwrite(list(stepped), fast)
+        with _writing(leaves):
+            for one, weights in zip(leaves, fast, strict=True):
+                one.param.copy_(weights)
 
 
 @torch.no_grad()
-def reset(states: Mapping[Tensor, State]) -> None:
-    for param, state in _stepped(states).items():
+def reset(leaves: Sequence[_Stepped]) -> None:
+    for param, state, _ in leaves:
         state["slow_buffer"].copy_(param)
         if "residual" in state:
             state["residual"].zero_()

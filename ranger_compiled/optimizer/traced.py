@@ -76,8 +76,25 @@ _library.impl("step", _run, "CompositeExplicitAutograd")
 torch.library.register_fake("ranger_compiled::step", lambda *_: None)
 
 
+# A graph does not know that the op changes the state. So none may both step and read the state.
+_uses: "weakref.WeakKeyDictionary[torch.fx.Graph, dict[int, str]]" = weakref.WeakKeyDictionary()
+
+
+def _keep_apart(frame: Any) -> None:
+    """For `comptime`: end the graph if it has put the optimizer `handle` to the other `use`."""
+    handle, use = (frame.get_local(name).as_python_constant() for name in ("handle", "use"))
+    if _uses.setdefault(frame.graph(), {}).setdefault(handle, use) != use:
+        frame.graph_break("one graph cannot both call Ranger.step() and read the optimizer's state")
+
+
+def declare(handle: int, use: str) -> None:
+    """Say that the graph that is being traced is about to "step", or to "read" the state."""
+    private.comptime(_keep_apart)
+
+
 def step(groups: list[dict[str, Any]], names: Registered) -> None:
     """Record a step in the graph that is being traced."""
+    declare(names.handle, "step")
     params = [param for group in groups for param in group["params"]]
     positions = [i for i, param in enumerate(params) if param.grad is not None]
     params = [params[i] for i in positions]
@@ -97,15 +114,25 @@ def step(groups: list[dict[str, Any]], names: Registered) -> None:
         )
 
 
+def _tied(tensors: list[Tensor]) -> set[int]:
+    return memory.overlapping(list(map(memory.address, tensors)), list(map(memory.extent, tensors)))
+
+
 def check_ties(traced: list[Tensor], params: list[Tensor]) -> None:
     """Raise if a graph would step one weight's memory in place of another's.
 
     Where weights are tied, it rebuilds all in their storage from one, at the offsets that they had.
+    Where they are not, it may step a copy of each, and write one over the other.
     """
     if all(map(operator.is_, traced, params)):
         return
     storages = [x.untyped_storage().data_ptr() for x in traced]
-    tied = memory.overlapping([x.data_ptr() for x in traced], list(map(memory.extent, traced)))
+    tied = _tied(traced)
+    if _tied(params) - tied:
+        raise RuntimeError(
+            "weights were tied after this step was compiled, and torch.compile does not notice. "
+            "Call torch.compiler.reset() after tying them."
+        )
     shifts: dict[int, set[int]] = {storages[i]: set() for i in tied}
     for storage, x, param in zip(storages, traced, params, strict=True):
         if storage in shifts and x.numel():

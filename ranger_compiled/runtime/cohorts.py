@@ -3,7 +3,7 @@
 import functools
 import itertools
 from array import array
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +14,18 @@ from ranger_compiled.functional import schedule
 from ranger_compiled.ir import Rule
 from ranger_compiled.options import Options
 
+Key = tuple[int, int]  # a cohort's count before the step, and its group
+
+
+def uploaded(numbers: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return `numbers` on `device`, without waiting for it."""
+    on_host = torch.tensor(numbers, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
+    return on_host.to(device, non_blocking=device.type == "cuda")
+
 
 @dataclass(slots=True)
 class Cohorts:
+    keys: list[Key]
     of_leaves: list[int]
     coefficients: Any  # a row for each cohort: tuples, or a tensor if an option is on a device
     usual: bool  # every leaf is known to take a usual step
@@ -41,27 +50,28 @@ class Scheduler:
 
     def cohorts(self, counts: list[int], groups: list[int], options: list[Options]) -> Cohorts:
         """Return the cohorts for the step that follows `counts`. `groups` must ascend."""
+        device = None
         for one in options:
-            if one.device is not None:
-                return self._on_device(counts, groups, options, one.device)
-        if groups[0] == groups[-1] and counts.count(counts[0]) == len(counts):
+            device = device or one.device
+        if not device and groups[0] == groups[-1] and counts.count(counts[0]) == len(counts):
             row = schedule.coefficients(self._rule, counts[0] + 1, options[groups[0]])
-            return Cohorts([0] * len(counts), [row], not any(map(row.__getitem__, self._rare)))
-        numbers: dict[tuple[int, int], int] = defaultdict(itertools.count().__next__)
+            usual = not any(map(row.__getitem__, self._rare))
+            return Cohorts([(counts[0], groups[0])], [0] * len(counts), [row], usual)
+        numbers: dict[Key, int] = defaultdict(itertools.count().__next__)
         of_leaves = list(map(numbers.__getitem__, zip(counts, groups, strict=True)))
-        rows = [self._coefficients(count + 1, options[group]) for count, group in numbers]
-        return Cohorts(of_leaves, rows, not any(row[i] for i in self._rare for row in rows))
+        keys = list(numbers)
+        if device:
+            return Cohorts(keys, of_leaves, self._on_device(keys, options, device), usual=False)
+        rows = [self._coefficients(count + 1, options[group]) for count, group in keys]
+        return Cohorts(keys, of_leaves, rows, not any(row[i] for i in self._rare for row in rows))
 
     @torch.no_grad()
-    def _on_device(
-        self, counts: list[int], groups: list[int], options: list[Options], device: torch.device
-    ) -> Cohorts:
-        """Each leaf is its own cohort, and nothing waits for the device."""
-        t = torch.tensor(counts, device="cpu", pin_memory=device.type == "cuda")
-        t = t.to(device, non_blocking=device.type == "cuda") + 1
-        runs = {group: len(list(members)) for group, members in itertools.groupby(groups)}
+    def _on_device(self, keys: list[Key], options: list[Options], device: torch.device) -> Tensor:
+        """Return the coefficients without waiting for the device that holds an option."""
+        t = uploaded([count + 1 for count, _ in keys], torch.int64, device)
+        runs = Counter(group for _, group in keys)
         rows = [
             schedule.tensor_coefficients(self._rule, part, options[group])
             for group, part in zip(runs, t.split(list(runs.values())), strict=True)
         ]
-        return Cohorts(list(range(len(counts))), torch.cat(rows), usual=False)
+        return torch.cat(rows)

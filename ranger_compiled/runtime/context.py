@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ranger_compiled.functional import leaf, schedule
+from ranger_compiled.functional import leaf
 from ranger_compiled.ir import Rule
 from ranger_compiled.ir.lower import Sweep
+from ranger_compiled.kernels import table
 from ranger_compiled.runtime.cohorts import Cohorts
 from ranger_compiled.runtime.memory import Columns
 from ranger_compiled.runtime.plan import Plan
@@ -44,8 +45,8 @@ class Context:
                 row = row.to(like)
             else:  # rounded as for a kernel, since ATen refuses a number that its dtype cannot hold
                 row = array(variant.typecode, row)
-                known = foldable(row[:-1])
-            values = dict(zip(schedule.coefficient_names(self.rule), row, strict=True))
+                known = foldable(row[: len(self.rule.program.coefficients)])
+            values = dict(zip(table.coefficient_names(self.rule), row, strict=True))
             self._by_cohort[key] = known, values | {"like": like}
         return self._by_cohort[key]
 

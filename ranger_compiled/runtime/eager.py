@@ -7,10 +7,9 @@ from torch import Tensor
 from ranger_compiled.functional import leaf
 from ranger_compiled.ir import Rule
 from ranger_compiled.ir.lower import Sweep
+from ranger_compiled.runtime import blocks, restart
 from ranger_compiled.runtime.context import Context
 from ranger_compiled.runtime.packs import Packs
-
-_CPU_BLOCK, _ACCELERATOR_BLOCK = 1 << 19, 1 << 22  # the most elements to take at once
 
 
 def _blocks(
@@ -19,12 +18,9 @@ def _blocks(
     """Yield what sweep number `index` needs, for each block of whole rows of leaf `i`."""
     (sweeps, values), tensors = context.of(i), context.tensors(i)
     param = context.columns["param"][i]
-    block = _CPU_BLOCK if param.is_cpu else _ACCELERATOR_BLOCK
     parts = [(tensors, values)]
-    if param.numel() > block:
-        height = max(1, block * len(param) // param.numel())
+    if len(cuts := blocks.cuts(param)) > 1:
         by_row = context.row_results.get(i, {}) if param.ndim > 1 else {}
-        cuts = [slice(start, start + height) for start in range(0, len(param), height)]
         parts = [
             (
                 {slot: x[cut] for slot, x in tensors.items()},
@@ -66,8 +62,15 @@ def update(context: Context) -> None:
     plan = context.plan
     if plan.packs is None or plan.packs.cohorts != context.cohorts.of_leaves:
         plan.packs = Packs(context)
+    params = context.columns["param"]
     for pack in plan.packs.packs:
-        pack.write_back(context, _update(context.rule, *pack.gather(context)))
+        sweep, tensors, values = pack.gather(context)
+        if restart.is_suspect(tensors, values):
+            for i, views in pack.views():
+                restart.restart(views, values, params[i].ndim)
+        pack.write_back(context, _update(context.rule, sweep, tensors, values))
     for i in plan.packs.rest:
+        if not context.cohorts.usual:
+            restart.restart(context.tensors(i), context.of(i)[1], params[i].ndim)
         for block in _blocks(context, i, -1):
             _update(context.rule, *block)

@@ -15,14 +15,33 @@ from ranger_compiled.runtime import memory, sharding
 def check_param(rule: Rule, param: Tensor, options: Options) -> None:
     """Raise if `param` cannot be stepped."""
     precision.state_dtypes(rule, param.dtype, None)
-    if sharding.is_flattened(param):
-        by_rows, *_ = rule.program.describe(4, 8, 16, *options.flags)  # as for a convolution
-        if by_rows or rule.program.totals:
-            raise ValueError(
-                "FullyShardedDataParallel flattens parameters, so the shapes that gradient "
-                "centralization and other reductions need are gone. Use fully_shard (FSDP2), or "
-                "pass use_gc=False to a rule with no other reduction."
-            )
+    if sharding.is_flattened(param) and needs_shapes(rule, 4, options):
+        raise ValueError(
+            "FullyShardedDataParallel flattens parameters, so the shapes that gradient "
+            "centralization and other reductions need are gone. Use fully_shard (FSDP2), or "
+            "pass use_gc=False to a rule with no other reduction."
+        )
+
+
+def needs_shapes(rule: Rule, ndim: int, options: Options) -> bool:
+    """Say whether flattening a parameter of `ndim` dimensions could change its update."""
+    by_rows, *_ = rule.program.describe(ndim, 8, 16, *options.flags)
+    return bool(by_rows or rule.program.totals)
+
+
+def is_built(param: Tensor) -> bool:
+    return not torch.nn.parameter.is_lazy(param)
+
+
+def has_slow_weights(param: Tensor, state: leaf.State) -> bool:
+    """Say whether `state` still describes `param`, which may be quantised, emptied or freed."""
+    slow = state.get("slow_buffer")
+    return is_whole(param) and isinstance(slow, Tensor) and slow.shape == param.shape
+
+
+def is_whole(param: Tensor) -> bool:
+    """Say whether `param` has its memory, and a dtype that can be stepped."""
+    return param.dtype in precision.SUPPORTED and not memory.is_freed(sharding.local(param))
 
 
 def _is_expanded(x: Tensor) -> bool:

@@ -12,7 +12,7 @@ from ranger_compiled.functional import leaf, schedule
 from ranger_compiled.ir import Rule
 from ranger_compiled.kernels import cache, table
 from ranger_compiled.kernels.kernel import Kernel
-from ranger_compiled.kernels.variant import PIECE, Rows, Target, Variant
+from ranger_compiled.kernels.variant import LONG_ROW, PIECE, Rows, Target, Variant
 from ranger_compiled.options import Options
 from ranger_compiled.runtime import memory, sharding
 
@@ -24,6 +24,7 @@ class Layout:
     eager: str  # why it has no kernel
     geometry: table.Geometry
     by_rows: bool  # whether the rule reduces its rows
+    is_scattered: bool  # whether a kernel's tiles mix parts of different rows
     facts: tuple[float, ...]
     split: sharding.Split
     extent: int  # the bytes that its weights reach over
@@ -85,7 +86,12 @@ def describe(
     size = param.numel() * (2 if param.is_complex() else 1)
     by_rows, facts = schedule.facts(rule, whole, options)
     target = cache.TARGETS.get(param.device.type, cache.TARGETS["cpu"])
-    rows, width, count = _rows(param, order, split, target) if by_rows else ("whole", PIECE, 1)
+    rows, width, count = _rows(param, order, split, target)
+    is_scattered = rows == "columns"
+    if not by_rows:  # tiles of about a piece, which keep to the rows if those are runs of memory
+        keeps_to_rows = count > 1 and width * count == size and width <= LONG_ROW
+        is_scattered = count > 1 and not keeps_to_rows
+        rows, width = "whole", width * max(1, PIECE // width) if keeps_to_rows else PIECE
 
     dtypes = tuple((slot, x.dtype.to_real()) for slot, x in tensors.items())
     addresses = [x.data_ptr() for x in tensors.values()]
@@ -95,8 +101,9 @@ def describe(
     found = _kernel(variant, tensors, compile)
     kernel, eager = (None, found) if isinstance(found, str) else (found, "")
     geometry = table.geometry(variant, size, width, count)
+    extent = memory.extent(param)
     layout = Layout(
-        variant, kernel, eager, geometry, by_rows, tuple(facts), split, memory.extent(param)
+        variant, kernel, eager, geometry, by_rows, is_scattered, tuple(facts), split, extent
     )
 
     staged = tuple(

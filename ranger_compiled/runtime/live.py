@@ -25,7 +25,8 @@ class Live:
     states: list[State]
     groups: list[int]  # each indexes `options`
     options: list[Options]
-    param_groups: list[dict[str, Any]]  # for the names in errors
+    param_groups: list[dict[str, Any]]
+    all_states: dict[Any, Any]  # the optimizer's, which has the idle leaves' too
     params: list[Tensor] = field(init=False)  # this process's parts, as `grads` become
     placements: list[Any] | None = None  # how the parameters are sharded, if any is
 

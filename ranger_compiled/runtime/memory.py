@@ -9,6 +9,17 @@ from torch import Tensor
 Columns = dict[str, list[Tensor]]  # each slot's local tensors, by leaf
 
 
+def address(x: Tensor) -> int:
+    """Return a number for the first byte of `x`, by which to tell what memory is shared.
+
+    On MPS, `data_ptr` counts from a small handle and not from the data, so handles are set apart.
+    """
+    if x.is_mps:
+        handle = x.untyped_storage().data_ptr()
+        return (handle << 48) + x.data_ptr() - handle
+    return x.data_ptr()
+
+
 def extent(x: Tensor) -> int:
     """Return the bytes from the first element of `x` to the end of its last."""
     if x.is_contiguous():

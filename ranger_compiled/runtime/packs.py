@@ -2,6 +2,7 @@
 
 import functools
 from collections import Counter
+from collections.abc import Iterator
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -82,6 +83,11 @@ class Pack:
         sweeps, values = context.of(self._leaves[0], fold_facts=False)
         values |= zip(sweeps[-1].rows.outputs, self._row_values, strict=True)
         return sweeps[-1], flat, values
+
+    def views(self) -> Iterator[tuple[int, leaf.Tensors]]:
+        """Yield each leaf, with its part of the buffers."""
+        for place, i in enumerate(self._leaves):
+            yield i, {slot: views[place] for slot, views in self._views.items()}
 
     def write_back(self, context: Context, slots: list[str]) -> None:
         ours, theirs = self._pairs(context, slots)

@@ -53,5 +53,8 @@ class Plan:
         given = [i for i in self.eager if layouts[i].variant.rows != "whole"]
         given += [i for x in self.batches if x.kernel.variant.rows != "whole" for i in x.members]
         self.given = sorted(given)
+        # The leaves whose kernel cannot tell one row from the next, to restart Lookahead in it.
+        self.scattered = [i for i, x in enumerate(layouts) if x.is_scattered and kernels[i]]
         self.is_direct = not (self.eager or self.given or rule.program.totals)
+        self.launches_in_c = all(x.kernel.variant.target.launches_in_c for x in self.batches)
         self.packs: Any = None  # the eager path's, for the cohorts that it last met

@@ -6,7 +6,8 @@ from torch import Tensor
 from ranger_compiled import private
 from ranger_compiled.functional import leaf, precision
 from ranger_compiled.kernels.variant import Memory
-from ranger_compiled.runtime import eager, sharding
+from ranger_compiled.runtime import eager, restart, sharding
+from ranger_compiled.runtime.cohorts import uploaded
 from ranger_compiled.runtime.context import Context
 from ranger_compiled.runtime.layout import Staging
 from ranger_compiled.runtime.plan import Batch
@@ -16,6 +17,8 @@ from ranger_compiled.runtime.plan import Batch
 def run(context: Context, addresses: dict[str, list[int]], staging: dict[int, Staging]) -> None:
     """Take a step that needs more than one call of each kernel."""
     plan, columns, program = context.plan, context.columns, context.rule.program
+    for i in () if context.cohorts.usual else plan.scattered:
+        restart.restart(context.tensors(i), context.of(i)[1], columns["param"][i].ndim)
     copies, addresses = {}, dict(addresses)
     for i, how in staging.items():
         for slot in how.slots if i not in plan.tied else ():
@@ -58,13 +61,6 @@ def _stacked(context: Context, numbers: list[Tensor]) -> Tensor:
     return torch.stack([x.to(like.device) for x in numbers]).to(like.dtype)
 
 
-def _uploaded(numbers: list, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    on_host = torch.tensor(
-        numbers, dtype=dtype or like.dtype, device="cpu", pin_memory=like.is_cuda
-    )
-    return on_host.to(like.device, non_blocking=like.is_cuda)
-
-
 def _coefficients(context: Context, batch: Batch) -> Memory:
     return context.cohorts.packed(batch.kernel.typecode, batch.kernel.variant.device)
 
@@ -76,7 +72,7 @@ def _totals(context: Context, batch: Batch) -> Tensor | None:
     unknown = _like(context).new_zeros(len(context.plan.layouts))
     totals = torch.stack([context.totals.get(name, unknown) for name in names])
     if not batch.is_all:
-        totals = totals[:, _uploaded(batch.members, totals, torch.int64)]
+        totals = totals[:, uploaded(batch.members, torch.int64, totals.device)]
     return totals.to(batch.kernel.variant.device).contiguous()
 
 
@@ -115,7 +111,7 @@ def _reduce_totals(context: Context, index: int) -> None:
         given = _give_row_values(context, batch, index)
         known = _totals(context, batch)
         results = batch.kernel.reduce(sweep, batch.table, _coefficients(context, batch), known)
-        members = slice(None) if batch.is_all else _uploaded(batch.members, like, torch.int64)
+        members = slice(None) if batch.is_all else uploaded(batch.members, torch.int64, like.device)
         totals[:, members] = torch.stack(results).to(like)
         del given
     for i in plan.eager:
@@ -137,8 +133,9 @@ def _next_singles(context: Context) -> dict[str, Tensor]:
     """Return the next value of each buffer that has one for a parameter, for all the leaves."""
     program, like, coefficients = context.rule.program, _like(context), context.cohorts.coefficients
     if not isinstance(coefficients, Tensor):
-        coefficients = _uploaded([coefficients[x] for x in context.cohorts.of_leaves], like)
-    facts = _uploaded([x.facts for x in context.plan.layouts], like)
+        coefficients = uploaded(coefficients, like.dtype, like.device)
+    coefficients = coefficients[uploaded(context.cohorts.of_leaves, torch.int64, like.device)]
+    facts = uploaded([x.facts for x in context.plan.layouts], like.dtype, like.device)
     values = dict(zip(program.coefficients, coefficients.to(like).t(), strict=False))
     values |= zip(program.facts, facts.t(), strict=True)
     results = program.next_single.call(**values, **context.totals, like=like)

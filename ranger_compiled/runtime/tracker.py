@@ -7,6 +7,7 @@ The loops over all live leaves are written with `map`, which is several times qu
 
 import operator
 from collections import defaultdict
+from collections.abc import Callable
 from itertools import compress, count, repeat
 from typing import Any
 
@@ -22,8 +23,6 @@ from ranger_compiled.runtime.live import Live
 from ranger_compiled.runtime.memory import Columns
 from ranger_compiled.runtime.plan import Plan
 
-_ADDRESS = Tensor.data_ptr
-
 
 class Tracker:
     """It holds no tensor of the user's. After `follow`, its public attributes are current."""
@@ -38,29 +37,30 @@ class Tracker:
         self._key: Any = None
         self._leaves: list[Description] = []
         self._has_residual = self._is_aligned = False
+        self._address: Callable[[Tensor], int] = Tensor.data_ptr  # quicker than `memory.address`
         self._leaf_guards: dict[str, list[Any]] = {}
         self._column_guards: dict[str, Any] = {}
         self.plan = Plan(rule, [], set())
         self.addresses: dict[str, list[int]] = {}  # a list is replaced, and never edited
         self.staging: dict[int, Any] = {}
         # For the step under way.
-        self._is_new = self._needs_plan = True
+        self.is_new = self._needs_plan = True
         self._before_fitting: list[tuple[State, State]] = []
 
     def follow(self, live: Live, usual: bool) -> Columns:
         """Return the tensors that this step uses, or raise with nothing changed."""
         key = live.positions, live.groups, [x.static for x in live.options], live.placements
-        self._is_new, self._key = key != self._key, None
+        self.is_new, self._key = key != self._key, None
         columns: Columns = {}
         try:
-            if self._is_new:
+            if self.is_new:
                 self._line_up(live)
             moved = self._follow(live, self._rule.program.usual_slots, columns)
             if self._has_residual:
                 moved += self._follow(live, ["residual"], columns)
-            if moved or self._is_new or not usual:
+            if moved or self.is_new or not usual:
                 moved += self._follow(live, self._rare_slots, columns)
-            if moved or self._is_new:
+            if moved or self.is_new:
                 memory.check_apart(columns, self.addresses, live.label)
             if self._needs_plan or "param" in moved:
                 self._update_plan()
@@ -96,6 +96,8 @@ class Tracker:
         self._needs_plan = self._needs_plan or new.layout != old.layout
         self._has_residual |= new.has_residual
         self._is_aligned |= new.layout.variant.aligned
+        if live.params[i].is_mps:
+            self._address = memory.address
         for slot, guards in self._leaf_guards.items():
             guards[i] = new.guards[slot]
         self.staging.pop(i, None)
@@ -118,7 +120,7 @@ class Tracker:
             guard = self._column_guards.get(slot)
             if guard is None or not guard.check(*column):
                 column = self._guard_each(live, slot, column)
-            columns[slot], now = column, list(map(_ADDRESS, column))
+            columns[slot], now = column, list(map(self._address, column))
             if slot == "grad":  # most are new at each step, so they get a quicker check
                 if suspects := memory.may_be_freed(column, now):
                     memory.check_not_freed(slot, column, suspects, live.label)
@@ -140,7 +142,7 @@ class Tracker:
             for i in compress(count(), map(operator.not_, passed)):
                 self._describe(live, i)
             return live.column(slot)
-        if not self._is_new:  # one call is quicker than many, and a shared guard stays in the cache
+        if not self.is_new:  # one call is quicker than many, and a shared guard stays in the cache
             alike = (guard for guard in self._column_guards.values() if guard.check(*column))
             self._column_guards[slot] = next(alike, None) or private.guard(*column)
         return column

@@ -1,6 +1,7 @@
 """What is compiled, when, and what happens if it cannot be."""
 
 import contextlib
+import functools
 import gc
 import logging
 import weakref
@@ -40,7 +41,7 @@ def test_the_loops_are_inductors_own_text(monkeypatch):
         KernelGroup, "codegen_group", lambda x: written.append(x.loops_code.getvalue()) or finish(x)
     )
     code = lines(PLAIN.target.generate(PLAIN).code)
-    assert len(list(filter(None, written))) == 3
+    assert len(list(filter(None, written))) == 5
     assert all(lines(loops) in code for loops in written)
 
 
@@ -103,7 +104,7 @@ for compile, (others, k) in itertools.product((True, False), [(1, 2), (4, 12)]):
 
 def test_shapes_options_and_optimizers_share_kernels_and_nothing_leaks(device, caplog):
     shapes = [(2 + i, 17 + 16 * (i % 7)) for i in range(39)] + [(300, 305)]
-    train(Ranger(parameters(shapes[:1], device), compile=True), 1)
+    train(Ranger(parameters([shapes[0], shapes[-1]], device), compile=True), 1)
     caplog.set_level(logging.INFO, "ranger_compiled")
     caplog.clear()
     references = []
@@ -249,7 +250,7 @@ def test_the_count_of_calls_does_not_grow_with_the_count_of_tensors(device, monk
     for optimizer in optimizers:
         optimizer.explain()  # this compiles, and checks each kernel with calls of its own
     calls = []
-    monkeypatch.setattr(Kernel, "update", lambda *_: calls.append(1))
+    monkeypatch.setattr(Kernel, "prepare_update", lambda *_: functools.partial(calls.append, 1))
     for optimizer in optimizers:
         calls.clear()
         train(optimizer, 1)

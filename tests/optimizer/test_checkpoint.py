@@ -59,7 +59,8 @@ def test_a_version_1_file_opens_whole():
     optimizer = Ranger([{"params": [x]} for x in saved["params"]], compile=True)
     optimizer.load_state_dict(saved["optimizer"])
     again = optimizer.state_dict()
-    assert again["param_groups"] == saved["optimizer"]["param_groups"]
+    groups = [x | {"format_version": 2} for x in saved["optimizer"]["param_groups"]]
+    assert again["param_groups"] == groups
     torch.testing.assert_close(again["state"], saved["optimizer"]["state"], rtol=0, atol=0)
     torch.testing.assert_close(
         params_of(train(optimizer, 6, start=8))[0], saved["first_after_6_more"]
@@ -76,8 +77,8 @@ def test_the_mode_is_not_saved_and_the_loaded_state_is_a_copy():
     assert eager.explain().eager == ["eager: compile=False"]
 
 
-def test_frozen_and_unused_parameters_take_no_room():
-    params = parameters([(3,), (1000, 1000), (1000, 1000)])
+def test_frozen_parameters_take_no_room_and_unused_ones_get_no_state():
+    params = parameters([(3,), (1000, 1000), (10,)])
     params[0].grad = torch.ones(3)
     params[1].requires_grad_(False)
     optimizer = Ranger(params, compile=True)
@@ -112,7 +113,8 @@ def test_user_hooks_see_the_whole_checkpoint():
         (lambda x: x["state"][3].pop("step"), "lacks step"),
         (lambda x: x["state"][3].update(step=2.5), "whole number"),
         (lambda x: x["state"].update({9: x["state"][0]}), "none of its groups"),
-        (lambda x: x["param_groups"][0].update(format_version=2), "version 2"),
+        (lambda x: x["param_groups"][0].update(format_version=3), "version 3"),
+        (lambda x: x["param_groups"][0].update(format_version=(2, (3, 0.0))), "damaged"),
         (lambda x: x["param_groups"][0].update(k=0), "k must be"),
         (lambda x: x["param_groups"][0].pop("alpha"), "lacks alpha"),
         (lambda x: x["param_groups"][0]["params"].pop(), r"\[3\] parameters"),

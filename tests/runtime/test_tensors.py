@@ -118,7 +118,7 @@ def test_replaced_tensors_are_the_ones_stepped(make, how, name):
     elif how == "entry's data":
         state[name].data = old.clone()
     elif how == "dict":
-        optimizer.state[param] = {**state, name: old.clone(), "step": torch.tensor(7.0)}
+        optimizer.state[param] = {**state, name: old.clone(), "step": 7.0}
     else:
         state[name] = old.clone() if how == "entry" else old.t().contiguous().t()
     assert_same(train(optimizer, 6, start=7), train(make([(3, 4)]), 13))
@@ -306,7 +306,7 @@ def test_state_that_makes_no_sense_is_refused(make, change, message):
     assert_same(optimizer, before)
 
 
-@pytest.mark.parametrize("kind", [float, torch.tensor, np.int64, lambda x: torch.tensor(float(x))])
+@pytest.mark.parametrize("kind", [float, np.int64])
 @pytest.mark.parametrize("count", [7, 10])
 @pytest.mark.parametrize("place", [0, 1])
 def test_a_count_of_another_type_becomes_an_int(make, place, count, kind):

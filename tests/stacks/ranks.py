@@ -232,7 +232,7 @@ def checkpoint(folder):
         )
 
 
-def resume(model, optimizer, path, options=None, part=slice(None)):
+def resume(model, optimizer, path, options=None, part=slice(None), steps=range(8, 14)):
     weights, state = dsd.get_state_dict(model, optimizer, options=options)
     dcp.load(loaded := {"m": weights, "o": state}, checkpoint_id=path)
     dsd.set_state_dict(
@@ -242,7 +242,30 @@ def resume(model, optimizer, path, options=None, part=slice(None)):
         optim_state_dict=loaded["o"],
         options=options,
     )
-    return fit(model, optimizer, range(8, 14), part)
+    return fit(model, optimizer, steps, part)
+
+
+def overwritten_weights(folder):
+    """They are kept after a distributed resume, and one from version 1 is the same run."""
+    for version in 1, 2:
+        model, optimizer = sharded()
+        fit(model, optimizer, range(8), my_half())
+        saved = dict(zip("mo", dsd.get_state_dict(model, optimizer), strict=True))
+        if version == 1:
+            saved["o"]["param_groups"][0]["format_version"] = 1
+        dcp.save(saved, checkpoint_id=folder / f"version{version}")
+        assert_as_one_process(resume(*sharded(1), folder / f"version{version}", part=my_half()))
+
+    model, optimizer = sharded(seed=1)
+    resume(model, optimizer, folder / "version2", steps=())
+    model.load_state_dict(sharded(seed=2)[0].state_dict())
+    loaded = list(network(seed=2).parameters())
+    for param, value in zip(model.parameters(), loaded, strict=True):
+        param.data.mul_(100), value.data.mul_(100)
+    with optimizer.slow_weights():
+        torch.testing.assert_close(whole(model.parameters()), loaded, rtol=0, atol=0)
+    fit(model, optimizer, range(8, 14), my_half())
+    torch.testing.assert_close(whole(model.parameters()), loaded, rtol=0, atol=1)
 
 
 def asking_for_state(folder):
@@ -278,7 +301,7 @@ def fsdp1(folder):
 
 SCENARIOS = ddp, zero, fsdp2, fsdp2_compiled_step, tensor_parallel, split_rows, checkpoint
 SCENARIOS += zero_from_another_ranger, rows_split_twice, asking_for_state, bf16_replicas, fsdp1
-SCENARIOS += reductions_go_by_the_global_tensor, checkpoint_of_a_rule
+SCENARIOS += reductions_go_by_the_global_tensor, checkpoint_of_a_rule, overwritten_weights
 
 
 def main(rank, folder):
