@@ -115,7 +115,9 @@ def test_a_grown_weight_keeps_its_new_row(compile):
 
 def test_good_weights_replace_those_of_a_run_that_diverged(compile):
     optimizer = train(Ranger(parameters(), compile=compile), 8)
-    for bad, (param, state) in zip(["nan", "inf", "-inf", "0"], optimizer.state.items(), strict=True):
+    for bad, (param, state) in zip(
+        ["nan", "inf", "-inf", "0"], optimizer.state.items(), strict=True
+    ):
         state["slow_buffer"].fill_(float(bad))
         param.data.fill_(2)
     params = params_of(train(optimizer, 6, 8))
