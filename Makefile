@@ -20,6 +20,7 @@ lint: .venv/dev
 # The CUDA plan without a GPU: Triton compiles the real kernels, and their PTX runs on the CPU.
 SIMULATED := tests/gpu_simulation tests/runtime tests/functional/test_precision.py
 SIMULATED += tests/optimizer/test_maths.py tests/optimizer/test_rules.py
+SIMULATED += tests/optimizer/test_overwritten.py tests/optimizer/test_clipping.py
 test-triton: .venv-triton/ready
 	.venv-triton/bin/python $(PYTEST) --simulate-gpu=90 $(SIMULATED)
 	.venv-triton/bin/python $(PYTEST) --simulate-gpu=80 tests/gpu_simulation

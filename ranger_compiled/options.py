@@ -40,6 +40,7 @@ _NUMBER = _Range(float, lambda x: -math.inf <= x <= math.inf, "a number")
 _NON_NEGATIVE = _Range(float, lambda x: 0 <= x < math.inf, "a finite number, 0 or more")
 _BETA = _Range(float, lambda x: 0 <= x < 1, "a number in [0, 1)")
 _FLAG = _Range(bool, lambda x: x in (0, 1), "True or False")
+_POSITIVE = _Range(float, lambda x: x > 0 and x is not True, "None or a number above 0")
 # torch's linear schedules end a little below 0, so only `parse` refuses a negative `lr`.
 _RANGES = {
     "lr": _Range(float, lambda x: -math.inf < x < math.inf, "a finite number"),
@@ -50,6 +51,7 @@ _RANGES = {
     "alpha": _Range(float, lambda x: 0 <= x <= 1, "a number in [0, 1]"),
     "k": _Range(int, lambda x: 1 <= x < 2**53 and x % 1 == 0, "a whole number, 1 or more"),
     "seed": _Range(int, lambda x: 0 <= x < 2**63 and x % 1 == 0, "a whole number in [0, 2**63)"),
+    "max_grad_norm": _POSITIVE,
     "n_sma_threshold": _Range(float, lambda x: 4 <= x < math.inf, "4 or more, where r_t is real"),
 }
 
@@ -114,6 +116,10 @@ def _checked(rule: Rule, name: str, value: Any) -> Any:
     raise ValueError(f"{label} must be {allowed.wanted}, but is {value!r}")
 
 
+def max_grad_norm(value: Any) -> float | None:
+    return None if value is None else _checked(spec.RANGER, "max_grad_norm", value)
+
+
 def _options(rule: Rule, named: dict[str, Any], device: torch.device | None) -> Options:
     """Gather values that were each checked, and check that they agree."""
     beta2, threshold = named["beta2"], named["n_sma_threshold"]
@@ -137,7 +143,8 @@ def parse(rule: Rule, given: Mapping[str, Any]) -> Options:
     known = defaults(rule)
     for name in given:
         if name not in known:
-            raise TypeError(f"Ranger has no option {name!r}. It has: {', '.join(known)}")
+            listed = ", ".join([*known, "max_grad_norm"])
+            raise TypeError(f"Ranger has no option {name!r}. It has: {listed}")
     group = {**known, **given}
     group["beta1"], group["beta2"] = _pair(group["betas"])
     named = {name: _checked(rule, name, group[name]) for name in names(rule)}

@@ -46,6 +46,7 @@ def _copy_one_by_one(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 copy_each = _find("torch", "_foreach_copy_", _copy_one_by_one)
 increment_version = _find("torch", "_C._increment_version", torch.autograd.graph.increment_version)
+backward_pass = _find("torch", "_C._current_graph_task_id", lambda: -1)  # -1 outside one
 comptime = _find("torch._dynamo.comptime", "comptime", lambda _: None)
 pytree = _find("torch", "utils._pytree", None)  # only `functional` needs it
 

@@ -9,7 +9,7 @@ import sympy
 from sympy.core.alphabets import greeks
 
 from ranger_compiled.ir import Rule, spec
-from ranger_compiled.ir.lower import Scalars
+from ranger_compiled.ir.lower import Scalars, clip
 from ranger_compiled.options import Options
 
 _TYPESET = {
@@ -54,6 +54,8 @@ def python(rule: Rule) -> str:
     parts = [x for sweep in program.sweeps for x in (sweep.rows, sweep.elements)]
     functions = [x.call for x in (*parts, program.next_single) if x.outputs]
     functions = [program.schedule.on_floats, program.describe.on_floats, *functions]
+    if program.norm:
+        functions = [program.norm.elements.call, clip.on_floats, *functions]
     return "\n\n".join(map(inspect.getsource, functions))
 
 

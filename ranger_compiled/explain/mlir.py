@@ -58,6 +58,8 @@ def export_mlir(
         )
     if "lr" in hyperparameters:
         raise TypeError("lr is an input of the exported function: pass it at each call instead")
+    if hyperparameters.pop("max_grad_norm", None) is not None:
+        raise TypeError("max_grad_norm needs every gradient, but the module steps one parameter")
     state_dtype = options.parse(rule, hyperparameters).state_dtype
     buffers = precision.state_dtypes(rule, dtype, state_dtype)
     if dtype.is_complex:

@@ -73,8 +73,8 @@ def _passes(one: layout.Layout) -> list[list[str]]:
     program, slots = one.variant.rule.program, one.variant.slots
     return [
         [slot for slot in slots if program.symbol_for(slot) in sweep.elements.inputs]
-        for sweep in program.sweeps[:-1]
-        if not sweep.is_over_rows or one.variant.rows != "whole"
+        for sweep in (program.norm, *program.sweeps[:-1])
+        if sweep and (not sweep.is_over_rows or one.variant.rows != "whole")
     ]
 
 

@@ -75,6 +75,14 @@ def reduced(rule: Rule, sweep: Sweep, tensors: Tensors, values: Values, ndim: in
     return results
 
 
+def squares(rule: Rule, grad: Tensor) -> Tensor:
+    """Return the part of a clipping rule's `grad_squares` that is from one real gradient."""
+    assert rule.program.norm
+    like = grad.new_empty(0, dtype=precision.widest_dtype(grad.device))
+    (total,) = reduced(rule, rule.program.norm, {"grad": grad}, {"like": like}, grad.ndim).values()
+    return total
+
+
 def measured(rule: Rule, sweep: Sweep, tensors: Tensors, values: Values, ndim: int) -> Values:
     """Return the row values of `sweep` for tensors of whole rows.
 

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from ranger_compiled.functional import precision
-from ranger_compiled.ir import Rule
+from ranger_compiled.ir import Rule, clipping, lower
 from ranger_compiled.options import Options
+
+CLIPPING = slice(-1 - len(clipping.COEFFICIENTS), -1)  # their place in `coefficient_names`
 
 
 def coefficient_names(rule: Rule) -> tuple[str, ...]:
@@ -46,6 +48,15 @@ def tensor_coefficients(rule: Rule, t: Tensor, options: Options) -> Tensor:
     columns = rule.program.schedule.on_tensors(t.double(), *values)
     key = precision.noise_key(t, options.seed) if options.state_dtype else t * 0
     return torch.stack([x.double().expand_as(t) for x in (*columns, key)], dim=-1)
+
+
+def clipped(rows: Tensor, squares: Tensor, max_grad_norm: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """Complete a clipping rule's `tensor_coefficients`. Return them, the norm, and if to skip."""
+    threshold = _as_tensor(max_grad_norm, rows.device)
+    norm, *numbers = lower.clip.on_tensors(squares.to(rows.device).double(), threshold)
+    columns = torch.stack([x.double() for x in numbers]).expand(len(rows), -1)
+    rows = torch.cat([rows[:, : CLIPPING.start], columns, rows[:, CLIPPING.stop :]], dim=1)
+    return rows, norm, numbers[-1] != 0
 
 
 def facts(rule: Rule, param: Tensor, options: Options) -> tuple[bool, Sequence[Any]]:

@@ -32,7 +32,13 @@ def init(params: Any, *, state_dtype: torch.dtype | None = None, rule: Rule = sp
 
 
 def step(
-    params: Any, grads: Any, state: Any, *, rule: Rule = spec.RANGER, **hyperparameters: Any
+    params: Any,
+    grads: Any,
+    state: Any,
+    *,
+    rule: Rule = spec.RANGER,
+    max_grad_norm: float | Tensor | None = None,
+    **hyperparameters: Any,
 ) -> tuple[Any, Any]:
     """Return the parameters and the state after one step. No input is changed.
 
@@ -41,9 +47,12 @@ def step(
         grads: the same tree. A leaf whose gradient is None is left as it is.
         state: what `init` or the previous step returned.
         rule: the one that `init` was given.
+        max_grad_norm: clips the gradients, and skips the step if their norm is not finite.
         **hyperparameters: those of `Ranger` and of the rule. The real-valued ones may be tensors.
     """
     settings = options.parse(rule, hyperparameters)
+    if not isinstance(max_grad_norm, Tensor):
+        max_grad_norm = options.max_grad_norm(max_grad_norm)
     weights, tree = pytree.tree_flatten(params)
     gradients, states = tree.flatten_up_to(grads), tree.flatten_up_to(state)
     live = [i for i, grad in enumerate(gradients) if grad is not None]
@@ -52,25 +61,42 @@ def step(
     if any(x.dtype == torch.bfloat16 for i in live for x in states[i].values()):  # as `init` was
         settings = options.parse(rule, {**hyperparameters, "state_dtype": torch.bfloat16})
 
+    if max_grad_norm is not None:
+        _lower_clipped(rule)
+        rule = rule.clipped
+
     device = weights[live[0]].device
     if precision.widest_dtype(device) != torch.float64:  # which the schedule needs
         device = torch.device("cpu")
     counts = torch.stack([states[i]["step"].to(device) for i in live]) + 1
-    coefficients = schedule.tensor_coefficients(rule, counts, settings).unbind()
-    leaves = []
-    for i, row in zip(live, coefficients, strict=True):
-        tensors = {"grad": gradients[i], "param": weights[i], **states[i]}
+    coefficients = schedule.tensor_coefficients(rule, counts, settings)
+    held = [{"grad": gradients[i], "param": weights[i], **states[i]} for i in live]
+    for i, tensors in zip(live, held, strict=True):
         del tensors["step"]
         _check(rule, tensors, settings, f"leaf {i}")
-        leaves.append(_leaf(rule, tensors, row, settings))
+    if max_grad_norm is not None:
+        parts = [leaf.squares(rule, leaf.as_real(x["grad"])).to(device) for x in held]
+        squares = functools.reduce(torch.add, parts)
+        coefficients, _, is_skipped = schedule.clipped(coefficients, squares, max_grad_norm)
+    rows = coefficients.unbind()
+    leaves = [_leaf(rule, x, row, settings) for x, row in zip(held, rows, strict=True)]
 
     for sweep in rule.program.differentiable[:-1]:
         _reduce(rule, sweep, leaves)
     for i, count, one in zip(live, counts.unbind(), leaves, strict=True):
-        new = _updated(rule, one)
+        old = {**states[i], "param": weights[i]}
+        new = {"step": count.to(one.param.device), **_updated(rule, one)}
+        if max_grad_norm is not None:
+            new = {x: torch.where(is_skipped.to(y.device), old[x], y) for x, y in new.items()}
         weights[i] = new.pop("param")
-        states[i] = {**states[i], "step": count.to(one.param.device), **new}
+        states[i] = {**states[i], **new}
     return pytree.tree_unflatten(weights, tree), pytree.tree_unflatten(states, tree)
+
+
+@torch.compiler.assume_constant_result
+def _lower_clipped(rule: Rule) -> bool:
+    """Have Dynamo run the lowering, which the rule then keeps, instead of tracing it."""
+    return bool(rule.clipped)
 
 
 def _check(rule: Rule, tensors: leaf.Tensors, settings: options.Options, label: str) -> None:

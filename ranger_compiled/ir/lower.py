@@ -9,7 +9,7 @@ import sympy
 import torch
 from sympy import Basic, Symbol
 
-from ranger_compiled.ir import printer
+from ranger_compiled.ir import clipping, printer
 from ranger_compiled.ir.language import Equations, g, ndim, needed_by, t
 from ranger_compiled.ir.stages import Reduced, Stages, Varies, is_test_of_zero, size, width
 
@@ -43,7 +43,12 @@ class Scalars:
     """Equations of numbers alone, as a function of floats and as one of float64 tensors."""
 
     def __init__(
-        self, name: str, inputs: Sequence[Symbol], equations: Equations, results: Sequence[Basic]
+        self,
+        name: str,
+        inputs: Sequence[Symbol],
+        equations: Equations,
+        results: Sequence[Basic],
+        names: Mapping[str, Any] = printer.TENSOR_NAMES,
     ) -> None:
         needed, arguments = needed_by(results, equations), [x.name for x in inputs]
         equations = {x: value for x, value in equations.items() if x in needed}
@@ -56,7 +61,7 @@ class Scalars:
         self.on_floats = printer.define(name, arguments, body(text, text), printer.FLOAT_NAMES)
         wide = printer.TensorPrinter({*inputs, *equations})
         lines = [f"like = {arguments[0]}", *body(wide.operand, wide.operand)]
-        self.on_tensors = printer.define(name, arguments, lines, printer.TENSOR_NAMES)
+        self.on_tensors = printer.define(name, arguments, lines, names)
 
     def __call__(self, *numbers: float) -> tuple[float, ...]:
         try:
@@ -66,12 +71,23 @@ class Scalars:
             return tuple(x.item() for x in self.on_tensors(*tensors))
 
 
+# From the sum of the gradients' squares and the threshold, to the norm and clipping's coefficients.
+clip = Scalars(
+    "clip",
+    [clipping.grad_squares, clipping.max_grad_norm],
+    {x: value for x, value in clipping.OF_THE_STEP.items() if x != clipping.grad_squares},
+    [clipping.grad_norm, *clipping.COEFFICIENTS],
+    printer.DIFFERENTIABLE_NAMES,
+)
+
+
 class Program:
     """A lowered rule. Values go by their symbols' names, and stored tensors by their slots'.
 
     Attributes:
         options: the rule's, as a plain dict, which Dynamo can always trace.
         coefficients: what varies only by step. `schedule(t, *options)` returns them.
+        norm: the sweep that comes first if the rule clips. `clip` then gives the last coefficients.
         facts: what varies only by shape. `describe(ndim, width, size, *flags)` returns whether any
             `Row` reduction is used, and then them.
         totals: what varies by parameter: `Param` and `Model` reductions, and `single` buffers.
@@ -94,7 +110,8 @@ class Program:
         varies, lowered = stages.varies, stages.equations
         self.options = {x.name: default for x, default in options.items()}
         self.coefficients = tuple(x.name for x in stages.coefficients)
-        self.schedule = Scalars("schedule", [t, *stages.options], lowered, stages.coefficients)
+        known_early = [sympy.S.Zero if x in stages.clipping else x for x in stages.coefficients]
+        self.schedule = Scalars("schedule", [t, *stages.options], lowered, known_early)
         self.facts = tuple(x.name for x in stages.facts)
         facts = [sympy.Piecewise((1, stages.when_rows_matter()), (0, True)), *stages.facts]
         self.describe = Scalars("describe", [ndim, width, size, *stages.flags], lowered, facts)
@@ -113,6 +130,7 @@ class Program:
         self.differentiable = differentiable.all()
         results = {slot: stages.after[slot] for slot in self.single}
         self.next_single = differentiable.function("next_single", results)
+        self.norm = differentiable.norm() if stages.clipping else None
 
         known = {stages.renamed[x]: 0 for x in rare if stages.renamed[x] in stages.coefficients}
         self.rare = tuple(x.name for x in known)
@@ -124,6 +142,11 @@ class Program:
         self.usual_slots = tuple(x for x, y in self.symbols.items() if y in read or x in written)
 
         self.eager = functools.lru_cache(maxsize=256)(self._eager)
+
+    @property
+    def kernel_sweeps(self) -> list[Sweep]:
+        """The sweeps that are calls of a kernel."""
+        return [x for x in (self.norm, *self.sweeps) if x and not x.is_over_rows]
 
     def symbol_for(self, slot: str) -> str:
         """Return the name of the value that a slot holds, or is part of."""
@@ -268,6 +291,12 @@ class _Sweeps:
                 row_sweeps.insert(0, sweep)
         reductions = tuple(stages.reductions[x] for x in reduced)
         return Sweep(reductions, tuple(row_sweeps), rows, self.function(name, results))
+
+    def norm(self) -> Sweep:
+        name, total = clipping.grad_squares.name, clipping.SQUARES
+        elements = self.function("norm", {name: total.argument})
+        reduced = Reduced(name, total.scope, total.operation)
+        return Sweep((reduced,), (), self.function("norm_rows", {}, rows=True), elements)
 
     def all(self) -> tuple[Sweep, ...]:
         stages = self._stages

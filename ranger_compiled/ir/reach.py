@@ -74,8 +74,8 @@ advance = Scalars(
     [Min(x, UNBOUNDED, evaluate=False) for x in NEXT],
 )
 
-_ASSUMED = spec.m_t, spec.v_t, spec.scale, spec.theta_fast
-_ASSUMED += spec.first, spec.phi_0, spec.phi_t, spec.theta_t
+_STEP = spec.m_t, spec.v_t, spec.scale, spec.theta_fast
+_ASSUMED = *_STEP, spec.first, spec.phi_0, spec.phi_t, spec.theta_t
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,5 +1,6 @@
 """An update rule as a value."""
 
+import functools
 import math
 import warnings
 from collections.abc import Iterable, Mapping
@@ -10,12 +11,12 @@ from typing import Any
 import sympy
 from sympy import Basic, Symbol
 
-from ranger_compiled.ir import language
+from ranger_compiled.ir import clipping, language
 from ranger_compiled.ir.lower import Program
 
 # Groups, the functions that take options, and the state have names of their own.
 _TAKEN = {"params", "param_names", "betas", "state_dtype", "seed", "format_version", "rule_buffers"}
-_TAKEN |= {"initial_lr", "capturable", "differentiable", "step_counter"}
+_TAKEN |= {"initial_lr", "capturable", "differentiable", "step_counter", "max_grad_norm"}
 _TAKEN |= {"self", "compile", "rule", "grads", "state", "shape", "dtype", "dialect"}
 _STATE_KEYS = {"step", "grad", "residual"}
 
@@ -69,6 +70,7 @@ class Rule:
         stored = {name: (same[before], same[after]) for name, (before, after) in stored.items()}
 
         inputs = [*language.INPUTS, *map(by_name.get, options), *(x for x, _ in stored.values())]
+        inputs += [clipping.max_grad_norm] if clipping.is_in(equations) else []
         if repeated := [x for x in inputs if inputs.count(x) > 1]:
             raise ValueError(f"{repeated[0]} names two inputs of the rule. Rename one.")
         equations = language.ordered(equations, inputs)
@@ -125,6 +127,21 @@ class Rule:
             message = f"nothing that is stored depends on {unused[0]}. Is its name misspelt?"
             warnings.warn(message, stacklevel=2)
         return edited
+
+    @functools.cached_property
+    def clipped(self) -> "Rule":
+        """This rule for gradients that are clipped by their norm, as `max_grad_norm` runs it."""
+        names = {*self.options, *map(str, [*self.equations, *(x for x, _ in self.stored.values())])}
+        if taken := names.intersection(map(str, [clipping.max_grad_norm, *clipping.EQUATIONS])):
+            raise ValueError(f"max_grad_norm needs the symbol {min(taken)}. Rename it in the rule.")
+        instead = {language.g: clipping.g_clipped}
+        return Rule(
+            clipping.EQUATIONS | {x: y.xreplace(instead) for x, y in self.equations.items()},
+            self.options,
+            {name: (x, y.xreplace(instead)) for name, (x, y) in self.stored.items()},
+            self.rare,
+            self.precise,
+        )
 
     def expand(self, expression: Basic, given: Mapping[Symbol, object] | None = None) -> Basic:
         """Write `expression` in terms of options and inputs, with the symbols in `given` fixed."""

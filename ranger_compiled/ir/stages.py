@@ -17,7 +17,7 @@ from sympy import Basic, Ne, Piecewise, Symbol
 from sympy.codegen.cfunctions import expm1
 from sympy.logic.boolalg import Boolean
 
-from ranger_compiled.ir import infinities, language, printer
+from ranger_compiled.ir import clipping, infinities, language, printer
 from ranger_compiled.ir.reductions import Reduction, Scope
 
 width, size = sympy.symbols("width size")  # of a row and of the parameter, across all processes
@@ -78,6 +78,12 @@ class Stages:
         self.before = {name: self.renamed[x] for name, (x, _) in stored.items()}
         after = {name: self.renamed[x] for name, (_, x) in stored.items()}
 
+        # What the gradients' norm decides is an input from here on, like the step count.
+        self.clipping: list[Symbol] = []
+        if clipping.is_in(equations):
+            self.clipping = [self.renamed[x] for x in clipping.COEFFICIENTS]
+            equations = {x: y for x, y in equations.items() if x not in clipping.OF_THE_STEP}
+
         self.equations: dict[Symbol, Basic] = {}  # a reduction's is its argument
         self.reductions: dict[Symbol, Reduced] = {}
         self._named: dict[Basic, Symbol] = {}
@@ -97,6 +103,7 @@ class Stages:
             home = Varies.BY_ELEMENT if symbol in self.reductions else self.varies[symbol]
             self.equations[symbol] = self._hoist(value, home)
         self.after = {x: self._hoist(after[x], self.varies[self.before[x]]) for x in after}
+        self.coefficients = [x for x in self.coefficients if x not in self.clipping] + self.clipping
 
     def _fresh(self, name: str, **assumptions: Any) -> Symbol:
         name = re.sub(r"^(?![a-zA-Z])", "x", re.sub(r"\W", "_", name, flags=re.ASCII))
@@ -141,7 +148,7 @@ class Stages:
 
     def _find_what_varies(self, after: Mapping[str, Symbol]) -> None:
         """A buffer has one value for its parameter, until its next value is seen to need more."""
-        self.varies = dict.fromkeys([language.t, *self.options], Varies.BY_STEP)
+        self.varies = dict.fromkeys([language.t, *self.options, *self.clipping], Varies.BY_STEP)
         self.varies |= dict.fromkeys(self.flags, Varies.NEVER)
         self.varies |= dict.fromkeys([language.ndim, width, size], Varies.BY_SHAPE)
         self.varies |= dict.fromkeys(self.before.values(), Varies.BY_PARAM)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ranger_compiled.functional import leaf, overwritten, precision
-from ranger_compiled.ir import reach, spec
+from ranger_compiled.ir import clipping, reach, spec
 from ranger_compiled.ir.lower import Sweep
 from ranger_compiled.kernels import table
 from ranger_compiled.kernels.kernel import Kernel
@@ -49,6 +49,8 @@ def _scratch(variant: Variant, place: int, generator: torch.Generator) -> _Scrat
     for i, name in enumerate(program.rare if place >= 3 else ()):
         values[name] = float(i == place - 3)
     values["noise_key"] = 1000.0 * place
+    if program.norm:
+        values[clipping.skipped.name] = 0.0
     if not reach.obstacle(variant.rule):
         # Every other row has weights beyond the limits: in each tile, where it has several.
         tensors["slow_buffer"][::2, -1 if variant.rows == "whole" else slice(None)] += 4
@@ -136,9 +138,10 @@ def check(kernel: Kernel) -> None:
     # Triton compiles anew for an argument that is None, so pass what a step will.
     totals = by_total.t().contiguous() if rule.program.totals else None
 
-    *reducing, update = (x for x in rule.program.sweeps if not x.is_over_rows)
+    *reducing, update = kernel.sweeps
     for sweep in reducing:
-        results = kernel.reduce(sweep, leaves, coefficients, totals)
+        known = None if sweep is rule.program.norm else totals
+        results = kernel.reduce(sweep, leaves, coefficients, known)
         for i, one in enumerate(scratch):
             got = {x.name: y[i] for x, y in zip(sweep.reductions, results, strict=True)}
             _compare(variant, sweep, one, got)

@@ -1,4 +1,4 @@
-"""A loaded kernel, and the two ways to call it."""
+"""A loaded kernel, and the ways to call it."""
 
 import functools
 
@@ -32,7 +32,7 @@ class Kernel:
         self.columns = table.columns(variant)
         self.slot_columns = {slot: f"{x}_ptr" for slot, x in table.pointers(variant).items()}
         self.typecode = variant.typecode
-        self.sweeps = [x for x in variant.rule.program.sweeps if not x.is_over_rows]
+        self.sweeps = variant.rule.program.kernel_sweeps
         self._noise = _noise(variant.device) if variant.needs_noise else None
 
     @property
@@ -50,19 +50,26 @@ class Kernel:
     def update(self, leaves: Table, coefficients: Memory, totals: Tensor | None) -> None:
         self.prepare_update(leaves, coefficients, totals)()
 
+    def reduce_tiles(
+        self, sweep: Sweep, leaves: Table, coefficients: Memory, totals: Tensor | None
+    ) -> Tensor:
+        """Return a row for each reduction of `sweep`, with its result over each tile."""
+        index = [x.reductions for x in self.sweeps].index(sweep.reductions)
+        shape = len(sweep.reductions), leaves.tiles
+        partials = torch.zeros(shape, dtype=torch.float64, device=self.variant.device)
+        for i, reduced in enumerate(sweep.reductions):
+            if identity := leaf.IDENTITY[reduced.operation]:
+                partials[i] = identity
+        memory = leaves.numbers, coefficients, totals, partials, None
+        self.variant.target.prepare(self, index, leaves.leaves, leaves.tiles, memory)()
+        return partials
+
     def reduce(
         self, sweep: Sweep, leaves: Table, coefficients: Memory, totals: Tensor | None
     ) -> list[Tensor]:
         """Return each reduction of `sweep` over each leaf. No order depends on the threads."""
         target, device = self.variant.target, self.variant.device
-        index = [x.reductions for x in self.sweeps].index(sweep.reductions)
-        partials = torch.empty(
-            len(sweep.reductions), leaves.tiles, dtype=torch.float64, device=device
-        )
-        for row, reduced in zip(partials, sweep.reductions, strict=True):
-            row.fill_(leaf.IDENTITY[reduced.operation])
-        memory = leaves.numbers, coefficients, totals, partials, None
-        target.prepare(self, index, leaves.leaves, leaves.tiles, memory)()
+        partials = self.reduce_tiles(sweep, leaves, coefficients, totals)
         offsets = target.upload(leaves.numbers[: leaves.leaves + 1], device)
         return [
             torch.segment_reduce(  # its checks would wait for a GPU

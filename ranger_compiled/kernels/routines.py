@@ -77,6 +77,8 @@ def _measure(variant: Variant, sweep: Sweep, n: Any, inputs: dict[str, Tensor]) 
 
 def _reduce(variant: Variant, sweep: Sweep, n: Any, inputs: dict[str, Tensor]) -> leaf.Values:
     tensors, values = _unpacked(variant, n, inputs, sweep.rows.outputs)
+    if sweep is variant.rule.program.norm:
+        values["like"] = values["like"].double()
     results = leaf.reduced(variant.rule, sweep, tensors, values, ndim=1)
     return {
         name: leaf.COMBINE[operation](inputs[name], results[name])
@@ -115,12 +117,13 @@ def of(variant: Variant, spread: bool) -> list[Routines]:
         return Routine(name, common | inputs, functools.partial(function, variant, sweep))
 
     result = []
-    for sweep in (x for x in program.sweeps if not x.is_over_rows):
+    for sweep in program.kernel_sweeps:
         name, inputs = sweep.elements.call.__name__, dict.fromkeys(sweep.rows.outputs, row_value)
         measure = usual = judge = restart = None
         if variant.rows == "whole" and sweep.rows.outputs:
             measure = routine(f"measure_for_{name}", _measure, sweep, {})
         if sweep.reductions:
+            inputs |= {x.name: Array(torch.float64) for x in sweep.reductions}
             main = routine(name, _reduce, sweep, inputs)
         else:
             inputs["noise"] = Array(torch.float32, EACH)

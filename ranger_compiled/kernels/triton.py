@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ranger_compiled.functional.precision import NOISE_PERIOD
+from ranger_compiled.ir import clipping
 from ranger_compiled.kernels import routines, table
 from ranger_compiled.kernels.routines import Routines
 from ranger_compiled.kernels.variant import (
@@ -140,14 +141,18 @@ def _sweep(variant: Variant, parts: Routines, loops: dict[str, "Loops"]) -> tupl
     if parts.judge:
         scratch["is_far"] = variant.working_dtype
     used = {*scratch, *variant.rule.program.rare, "noise_key"}
+    may_skip = variant.rule.program.norm and not parts.sweep.reductions
+    used |= {clipping.skipped.name} if may_skip else set()
     used |= {name.rpartition("_")[0] for name in arrays}
 
     wanted = [x for x in table.FIXED_COLUMNS if x not in ("first_work", "given")]
     lines = [f"{x} = tl.load(entry + {table.FIXED_COLUMNS.index(x)} * step)" for x in wanted]
     lines.append(_FIND_A_WHOLE_ROW if variant.rows == "whole" else _FIND_PART_OF_A_RUN)
+    lines += [f"{x}_ptr = {y}" for x, y in _places(variant, parts, scratch).items() if x in used]
+    if may_skip:  # the host cannot know, and leave out the launch
+        lines.append(f"n = tl.where(tl.load({clipping.skipped}_ptr) != 0, 0, n)")
     if variant.aligned:
         lines.append(f"n = n // {_UNIT} * {_UNIT}  # the same number, but the compiler sees why")
-    lines += [f"{x}_ptr = {y}" for x, y in _places(variant, parts, scratch).items() if x in used]
     moving = {*table.pointers(variant).values(), "noise"}
     if parts.judge and parts.restart:
         judge, restart = loops[parts.judge.name], loops[parts.restart.name]
@@ -178,6 +183,7 @@ def _sweep(variant: Variant, parts: Routines, loops: dict[str, "Loops"]) -> tupl
 
 class Triton(Target):
     suffix = ".py"
+    runs_behind = True
 
     def gpu(self, device: torch.device) -> torch.device:
         """Return the GPU that steps the tensors on `device`."""

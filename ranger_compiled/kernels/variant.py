@@ -81,6 +81,7 @@ class Target(ABC):
 
     suffix: str  # of a file of its code
     launches_in_c = False  # so that no signal handler can run during a launch
+    runs_behind = False  # the host, which would have to wait to read a result
 
     @abstractmethod
     def longest_row(self, rows: int) -> int:

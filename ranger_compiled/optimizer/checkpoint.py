@@ -10,7 +10,7 @@ from torch import Tensor
 from ranger_compiled import options
 from ranger_compiled.functional import leaf
 from ranger_compiled.ir import Rule, reach, spec
-from ranger_compiled.optimizer import allocate, peers
+from ranger_compiled.optimizer import allocate, clipping, peers
 from ranger_compiled.runtime import inputs, ledger
 from ranger_compiled.runtime.cohorts import Key
 
@@ -93,7 +93,8 @@ def read(rule: Rule, checkpoint: dict[str, Any], groups: list[Group]) -> Loaded:
         checkpoint, notice = peers.convert(checkpoint, groups)
 
     new_groups, params, states, state_dtypes = [], [], [], []
-    reaches, loaded = {}, copy.deepcopy(others)
+    reaches: dict[Key, ledger.Entry] = {}
+    loaded = copy.deepcopy(others)
     for index, (saved, group) in enumerate(zip(checkpoint["param_groups"], groups, strict=True)):
         reaches |= {(count, index): entry for count, entry in _reaches(saved).items()}
         saved = _checked_group(rule, saved, group)
@@ -151,7 +152,7 @@ def _checked_group(rule: Rule, saved: Group, group: Group) -> Group:
             f"the checkpoint is from another rule: only one of the two has the buffer "
             f"{', '.join(sorted(differing))}. Build the optimizer with the rule of the saved run."
         )
-    return {name: group[name] for name in options.defaults(rule)} | saved
+    return {x: group[x] for x in (*options.defaults(rule), clipping.KEY) if x in group} | saved
 
 
 @torch.inference_mode(False)  # the state has to outlive that mode

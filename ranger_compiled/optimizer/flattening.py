@@ -38,5 +38,5 @@ class Shapes:
                     f"the matrices of group {index} were replaced by a flat tensor, as DeepSpeed's "
                     "ZeRO does, so the shapes that gradient centralization and other reductions "
                     "need are gone. Use fully_shard (FSDP2), or pass use_gc=False to a rule with "
-                    "no other reduction."
+                    "no other reduction, and no max_grad_norm."
                 )

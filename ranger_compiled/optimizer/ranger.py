@@ -1,6 +1,7 @@
 """The optimizer that users hold."""
 
 import contextlib
+import copy
 import operator
 import warnings
 from collections import defaultdict
@@ -14,7 +15,15 @@ from torch.optim.optimizer import ParamsT
 from ranger_compiled import interrupts, options, private
 from ranger_compiled.functional import leaf
 from ranger_compiled.ir import Rule, spec
-from ranger_compiled.optimizer import allocate, checkpoint, flattening, peers, slow, traced
+from ranger_compiled.optimizer import (
+    allocate,
+    checkpoint,
+    clipping,
+    flattening,
+    peers,
+    slow,
+    traced,
+)
 from ranger_compiled.runtime import engine, inputs, ledger, sharding
 from ranger_compiled.runtime.live import Live
 
@@ -51,6 +60,8 @@ class Ranger(torch.optim.Optimizer):
         gc_conv_only: do so only for parameters of four or more dimensions.
         eps: added to the root of the second moment.
         maximize: ascend instead of descending.
+        max_grad_norm: clip all the gradients together to this norm, without writing to them. A
+            step on which their norm is not finite is skipped.
         state_dtype: `torch.bfloat16`, or its name, halves the state. It is rounded stochastically.
         seed: seeds that rounding.
         compile: None compiles if it can and warns if not, True raises if not, False is eager.
@@ -75,6 +86,7 @@ class Ranger(torch.optim.Optimizer):
         eps: float = _DEFAULT["eps"],
         maximize: bool = _DEFAULT["maximize"],
         *,
+        max_grad_norm: float | None = None,
         state_dtype: torch.dtype | None = _DEFAULT["state_dtype"],
         seed: int = _DEFAULT["seed"],
         compile: bool | None = None,
@@ -85,12 +97,26 @@ class Ranger(torch.optim.Optimizer):
         if compile not in (None, True, False):
             raise ValueError(f"compile must be None, True or False, but is {compile!r}")
         defaults = options.group_of(rule, options.parse(rule, given | rule_options))
+        if max_grad_norm is not None:
+            defaults[clipping.KEY] = options.max_grad_norm(max_grad_norm)
         self._start(rule, None if compile is None else bool(compile))
         super().__init__(params, defaults | checkpoint.marks(rule))
         self.state = _States(dict)
+        self._follow_clipping(clipping.threshold(self.param_groups))
 
-    def _start(self, rule: Rule, compile: bool | None) -> None:
-        self._engine = engine.Engine(rule, compile)
+    def _start(
+        self,
+        rule: Rule,
+        compile: bool | None,
+        reaches: Any = None,
+        clipped: engine.Clipped | None = None,
+    ) -> None:
+        self._rule = rule
+        self._clipped = clipped or engine.Clipped(
+            grad_norm=torch.tensor(torch.nan, dtype=torch.float64, device="cpu"),
+            skipped_steps=torch.tensor(0, device="cpu"),
+        )
+        self._engine = engine.Engine(rule, compile, reaches, self._clipped)
         self._traced = traced.register(self)
         self._showing_slow_weights = False
         self._readers: list[options.Reader] = []  # one for each group
@@ -110,23 +136,52 @@ class Ranger(torch.optim.Optimizer):
 
     @property
     def rule(self) -> Rule:
-        """The equations that `step()` runs."""
-        return self._engine.rule
+        """The equations that `step()` runs, after any clipping."""
+        return self._rule
+
+    @property
+    def grad_norm(self) -> Tensor:
+        """The gradients' norm before clipping, at the last step with `max_grad_norm`, or NaN."""
+        return self._clipped.grad_norm
+
+    @property
+    def skipped_steps(self) -> Tensor:
+        """How many steps `max_grad_norm` has skipped, since this optimizer was made."""
+        return self._clipped.skipped_steps
+
+    def _ledger(self) -> ledger.Ledger:
+        return self._engine.ledger(self.param_groups, self.state)
+
+    def _rule_for(self, max_grad_norm: float | None) -> Rule:
+        return self._rule.clipped if max_grad_norm else self._rule
+
+    def _follow_clipping(self, max_grad_norm: float | None) -> None:
+        """Change engines if clipping has been turned on or off."""
+        if (rule := self._rule_for(max_grad_norm)) is not self._engine.rule:
+            if max_grad_norm:
+                clipping.refuse_inside_zero()
+                self._shapes.check(rule, self.param_groups)
+            reaches = self._ledger().entries
+            self._engine = engine.Engine(rule, self._engine.compile, reaches, self._clipped)
 
     def __getstate__(self) -> dict[str, Any]:
-        reaches = {key: ledger.on_host(x) for key, x in self._engine.ledger.entries.items()}
+        reaches = {key: ledger.on_host(x) for key, x in self._ledger().entries.items()}
         ours = {"compile": self._engine.compile, "rule": self.rule, "reaches": reaches}
-        return {**super().__getstate__(), **ours}
+        return {**super().__getstate__(), **ours, "clipped": copy.copy(self._clipped)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "compile" in state:  # absent when `load_state_dict` calls this
-            self._start(state.pop("rule", spec.RANGER), state.pop("compile"))
-            self._engine.ledger = ledger.Ledger(self.rule, state.pop("reaches", None))
+            rule, compile = state.pop("rule", spec.RANGER), state.pop("compile")
+            self._start(rule, compile, state.pop("reaches", None), state.pop("clipped", None))
         super().__setstate__({**state, "state": _States(dict, state["state"])})
         del self.defaults["differentiable"]
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group, whose options override the optimizer's. A bad one is not added."""
+        if self.param_groups and isinstance(param_group, dict):
+            in_force = self.param_groups[0].get(clipping.KEY)
+            if in_force is not None or clipping.KEY in self.defaults:
+                param_group.setdefault(clipping.KEY, in_force)
         super().add_param_group(param_group)
         rule, group = self.rule, self.param_groups.pop()
         given = {name: group[name] for name in options.defaults(rule)}
@@ -134,6 +189,9 @@ class Ranger(torch.optim.Optimizer):
         settings = options.parse(rule, options.plain(rule, group))  # the values of tensors too
         if len(set(group["params"])) != len(group["params"]):
             raise ValueError("a parameter is in this group twice. List each one once.")
+        if clipping.KEY in group:
+            group[clipping.KEY] = options.max_grad_norm(group[clipping.KEY])
+        rule = self._rule_for(clipping.threshold([*self.param_groups[:1], group]))
         for param in group["params"]:
             if param.requires_grad:
                 inputs.check_param(rule, param, settings)
@@ -154,7 +212,7 @@ class Ranger(torch.optim.Optimizer):
         if any(sharding.is_sharded(p) for x in groups for p in x["params"]):
             self._update(groups)
         else:
-            traced.step(groups, self._traced)
+            traced.step(groups, self._traced, self._clipped)
         return loss
 
     _step_with_hooks = torch.optim.Optimizer.profile_hook_step(_step)
@@ -170,6 +228,13 @@ class Ranger(torch.optim.Optimizer):
     # A scheduler's own wrapper would break the graph. In return, `_update` sets `_opt_called`.
     step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop the gradients, or zero them. Unlike torch's, this is no graph break."""
+        if torch.compiler.is_compiling():
+            traced.zero_grad(vars(self).get("param_groups") or self.param_groups, set_to_none)
+        else:
+            super().zero_grad(set_to_none)
+
     @torch.compiler.disable
     def _update(
         self,
@@ -184,13 +249,18 @@ class Ranger(torch.optim.Optimizer):
         engine.refuse_capture()
         if len(self._readers) != len(groups):
             self._readers = [options.Reader(self.rule) for _ in groups]
-        everyone, owners, settings = [], [], []
+        everyone, owners, settings, max_grad_norm = [], [], [], None
         for i, group in enumerate(groups):
             if "step_counter" in group:
                 peers.refuse_unconverted(group)
+            if max_grad_norm is None and group.get(clipping.KEY) is not None:
+                max_grad_norm = clipping.threshold(groups)
+                clipping.refuse_inside_backward()
             everyone += group["params"]
             owners += [i] * len(group["params"])
             settings.append(self._readers[i].read(group))
+        if max_grad_norm or self._engine.rule is not self._rule:
+            self._follow_clipping(max_grad_norm)
 
         if from_graph is None:
             grads = list(map(_GRAD, everyone))
@@ -214,7 +284,7 @@ class Ranger(torch.optim.Optimizer):
         states: list[Any] = list(held.values() if in_order else map(held.get, keys))
         new = {}
         if not all(states):
-            self._shapes.check(self.rule, groups)
+            self._shapes.check(self._engine.rule, groups)
             lacking = [i for i, state in enumerate(states) if not state]
             state_dtypes = [settings[owners[i]].state_dtype for i in lacking]
             made = allocate.states(self.rule, [keys[i] for i in lacking], state_dtypes)
@@ -222,9 +292,8 @@ class Ranger(torch.optim.Optimizer):
                 states[i] = new[keys[i]] = state
         try:
             held.update(new)
-            self._engine.step(
-                Live(positions, params, grads, states, owners, settings, groups, held)
-            )
+            live = Live(positions, params, grads, states, owners, settings, groups, held)
+            self._engine.step(live, max_grad_norm)
         except BaseException:
             for key in [key for key, state in new.items() if not state["step"]]:
                 held.pop(key, None)
@@ -249,6 +318,7 @@ class Ranger(torch.optim.Optimizer):
                 stacklevel=2,
             )
         self._drop_placeholders()
+        reaches = self._ledger()
         # A distributed checkpoint is loaded into these buffers.
         if not any(state for key, state in self.state.items() if isinstance(key, Tensor)):
             for group in self.param_groups:
@@ -258,7 +328,7 @@ class Ranger(torch.optim.Optimizer):
             self.state.update(self._placeholders)
 
         def complete(_: Any, packed: dict[str, Any]) -> dict[str, Any]:
-            return checkpoint.write(self.rule, packed, self.param_groups, self._engine.ledger)
+            return checkpoint.write(self.rule, packed, self.param_groups, reaches)
 
         with self.register_state_dict_post_hook(complete, prepend=True):
             return super().state_dict()
@@ -275,12 +345,13 @@ class Ranger(torch.optim.Optimizer):
             nonlocal loaded
             loaded = checkpoint.read(self.rule, saved, self.param_groups)
             pairs = zip(loaded.groups, self.param_groups, strict=True)
-            self._shapes.check(self.rule, [{**x, "params": y["params"]} for x, y in pairs])
+            rule = self._rule_for(clipping.threshold(loaded.groups))
+            self._shapes.check(rule, [{**x, "params": y["params"]} for x, y in pairs])
             return {"state": {}, "param_groups": loaded.groups}
 
         def after(_: Any) -> None:
             self.state.update(loaded.states)
-            self._engine.ledger = ledger.Ledger(self.rule, loaded.reaches)
+            self._engine.load(loaded.reaches)
             self._placeholders.clear()
             filled: dict[Tensor, float] = {}
             for group, lr in zip(self.param_groups, rates, strict=True):
@@ -307,7 +378,7 @@ class Ranger(torch.optim.Optimizer):
         slow.check_reachable(self.state)
         was_showing, self._showing_slow_weights = self._showing_slow_weights, True
         try:
-            with slow.shown(slow.stepped(self.param_groups, self.state, self._engine.ledger)):
+            with slow.shown(slow.stepped(self.param_groups, self.state, self._ledger())):
                 yield
         finally:
             self._showing_slow_weights = was_showing
@@ -316,10 +387,11 @@ class Ranger(torch.optim.Optimizer):
         """Set the slow weights to the weights, so that the next sync keeps even a small change."""
         self._refuse_in_slow_weights("reset_slow_weights")
         slow.check_rule(self.rule)
-        slow.reset(slow.stepped(self.param_groups, self.state, self._engine.ledger))
+        slow.reset(slow.stepped(self.param_groups, self.state, self._ledger()))
 
     def explain(self) -> "Report":
         """Report what `step()` runs: formulas, graphs and kernels. It changes nothing."""
         from ranger_compiled.explain.report import Report
 
-        return Report(self.rule, self.param_groups, self.state, self._engine.compile)
+        rule = self._rule_for(clipping.threshold(self.param_groups))
+        return Report(rule, self.param_groups, self.state, self._engine.compile)

@@ -7,6 +7,7 @@ the counts stay out of the graph, so neither warm-up nor a sync makes it recompi
 import itertools
 import operator
 import weakref
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -15,7 +16,9 @@ from torch import Tensor
 from ranger_compiled import options, private
 from ranger_compiled.functional import schedule
 from ranger_compiled.ir import spec
+from ranger_compiled.optimizer import clipping
 from ranger_compiled.runtime import memory
+from ranger_compiled.runtime.engine import Clipped
 
 if TYPE_CHECKING:
     from ranger_compiled.optimizer.ranger import Ranger
@@ -56,24 +59,44 @@ def _run(
     rest: list[float],
     handle: int,
     positions: list[int],
+    thresholds: Sequence[Tensor | None] = (),
 ) -> None:
     optimizer = _optimizers[handle]
     names, groups, values, constants = optimizer._traced, [], iter(reals), iter(rest)
-    for group in optimizer.param_groups:
+    for group, threshold in itertools.zip_longest(optimizer.param_groups, thresholds):
         now: dict[str, Any] = dict(zip(names.reals, values, strict=False))
         now |= zip(names.constants, constants, strict=False)
+        now[clipping.KEY] = None if threshold is None else threshold.item()
         groups.append(group | options.as_group(now))
     optimizer._update(groups, Tensors(positions, params, grads))
 
 
-_library = torch.library.Library("ranger_compiled", "FRAGMENT")
-_library.define(
-    "step(Tensor(a!)[] params, Tensor[] grads, Tensor[] reals, float[] rest, SymInt handle, "
-    "int[] positions) -> ()",
-    tags=[torch.Tag.cudagraph_unsafe],  # the counts advance on the host
+def _like_found(params: list[Tensor], *_: Any) -> tuple[Tensor, Tensor]:
+    """Return room for the norm and the count of skipped steps, where a graph expects them."""
+    on_gpu = params and params[0].is_cuda
+    norm = torch.empty((), dtype=torch.float64, device=params[0].device if on_gpu else "cpu")
+    return norm, torch.empty_like(norm, dtype=torch.int64)
+
+
+def _run_clipped(*arguments: Any) -> tuple[Tensor, Tensor]:
+    _run(*arguments)
+    params, _, _, _, handle, *_ = arguments
+    (norm, skipped), found = _like_found(params), _optimizers[handle]._clipped
+    return norm.copy_(found.grad_norm), skipped.copy_(found.skipped_steps)
+
+
+_ARGUMENTS = (
+    "Tensor(a!)[] params, Tensor[] grads, Tensor[] reals, float[] rest, SymInt handle, "
+    "int[] positions"
 )
+_TAGS = [torch.Tag.cudagraph_unsafe]  # each step has work for the host
+_library = torch.library.Library("ranger_compiled", "FRAGMENT")
+_library.define(f"step({_ARGUMENTS}) -> ()", tags=_TAGS)
+_library.define(f"clipped_step({_ARGUMENTS}, Tensor?[] thresholds) -> (Tensor, Tensor)", tags=_TAGS)
 _library.impl("step", _run, "CompositeExplicitAutograd")
+_library.impl("clipped_step", _run_clipped, "CompositeExplicitAutograd")
 torch.library.register_fake("ranger_compiled::step", lambda *_: None)
+torch.library.register_fake("ranger_compiled::clipped_step", _like_found)
 
 
 # A graph does not know that the op changes the state. So none may both step and read the state.
@@ -92,7 +115,7 @@ def declare(handle: int, use: str) -> None:
     private.comptime(_keep_apart)
 
 
-def step(groups: list[dict[str, Any]], names: Registered) -> None:
+def step(groups: list[dict[str, Any]], names: Registered, clipped: Clipped) -> None:
     """Record a step in the graph that is being traced."""
     declare(names.handle, "step")
     params = [param for group in groups for param in group["params"]]
@@ -106,12 +129,30 @@ def step(groups: list[dict[str, Any]], names: Registered) -> None:
             option = beta1 if name == "beta1" else beta2 if name == "beta2" else group[name]
             if name in names.scheduled:  # or it would recompile at its first change
                 private.comptime(private.make_symbolic)
-            is_tensor = isinstance(option, Tensor)
-            reals.append(option if is_tensor else schedule.float_as_tensor(option, "cpu"))
+            reals.append(_as_tensor(option))
+    thresholds = [_as_tensor(group.get(clipping.KEY)) for group in groups]
+    arguments = params, [param.grad for param in params], reals, rest, names.handle, positions
     with torch.no_grad():
-        torch.ops.ranger_compiled.step(
-            params, [param.grad for param in params], reals, rest, names.handle, positions
-        )
+        if all(x is None for x in thresholds):
+            torch.ops.ranger_compiled.step(*arguments)
+        else:
+            found = torch.ops.ranger_compiled.clipped_step(*arguments, thresholds)
+            clipped.grad_norm, clipped.skipped_steps = found
+
+
+def _as_tensor(option: Any) -> Tensor | None:
+    is_number = option is not None and not isinstance(option, Tensor)
+    return schedule.float_as_tensor(option, "cpu") if is_number else option
+
+
+def zero_grad(groups: list[dict[str, Any]], set_to_none: bool) -> None:
+    for group in groups:
+        for param in group["params"]:
+            if set_to_none:
+                param.grad = None
+            elif param.grad is not None:
+                with torch.no_grad():
+                    param.grad.zero_()
 
 
 def _tied(tensors: list[Tensor]) -> set[int]:

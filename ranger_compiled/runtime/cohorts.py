@@ -30,6 +30,14 @@ class Cohorts:
     coefficients: Any  # a row for each cohort: tuples, or a tensor if an option is on a device
     usual: bool  # every leaf is known to take a usual step
 
+    def clip(self, numbers: list[float]) -> None:
+        """Fill in the coefficients that the gradients' norm decides."""
+        place = schedule.CLIPPING
+        if isinstance(rows := self.coefficients, Tensor):
+            rows[:, place] = uploaded(numbers, rows.dtype, rows.device)
+        else:
+            self.coefficients = [(*x[: place.start], *numbers, *x[place.stop :]) for x in rows]
+
     def packed(self, typecode: str, device: torch.device) -> array | Tensor:
         """Return the coefficients as a kernel takes them."""
         if isinstance(self.coefficients, Tensor):
@@ -61,15 +69,16 @@ class Scheduler:
         of_leaves = list(map(numbers.__getitem__, zip(counts, groups, strict=True)))
         keys = list(numbers)
         if device:
-            return Cohorts(keys, of_leaves, self._on_device(keys, options, device), usual=False)
+            t = uploaded([count + 1 for count, _ in keys], torch.int64, device)
+            on_device = self.on_device(t, [group for _, group in keys], options)
+            return Cohorts(keys, of_leaves, on_device, usual=False)
         rows = [self._coefficients(count + 1, options[group]) for count, group in keys]
         return Cohorts(keys, of_leaves, rows, not any(row[i] for i in self._rare for row in rows))
 
     @torch.no_grad()
-    def _on_device(self, keys: list[Key], options: list[Options], device: torch.device) -> Tensor:
-        """Return the coefficients without waiting for the device that holds an option."""
-        t = uploaded([count + 1 for count, _ in keys], torch.int64, device)
-        runs = Counter(group for _, group in keys)
+    def on_device(self, t: Tensor, groups: list[int], options: list[Options]) -> Tensor:
+        """Return the coefficients of the steps `t`, without waiting for their device."""
+        runs = Counter(groups)
         rows = [
             schedule.tensor_coefficients(self._rule, part, options[group])
             for group, part in zip(runs, t.split(list(runs.values())), strict=True)

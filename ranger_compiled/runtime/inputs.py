@@ -19,14 +19,14 @@ def check_param(rule: Rule, param: Tensor, options: Options) -> None:
         raise ValueError(
             "FullyShardedDataParallel flattens parameters, so the shapes that gradient "
             "centralization and other reductions need are gone. Use fully_shard (FSDP2), or "
-            "pass use_gc=False to a rule with no other reduction."
+            "pass use_gc=False to a rule with no other reduction, and no max_grad_norm."
         )
 
 
 def needs_shapes(rule: Rule, ndim: int, options: Options) -> bool:
     """Say whether flattening a parameter of `ndim` dimensions could change its update."""
     by_rows, *_ = rule.program.describe(ndim, 8, 16, *options.flags)
-    return bool(by_rows or rule.program.totals)
+    return bool(by_rows or rule.program.totals or rule.program.norm)
 
 
 def is_built(param: Tensor) -> bool:

@@ -125,7 +125,7 @@ class Ledger:
             advance = reach.advance.on_floats if len(rows) == 1 else _remembered
             for i, key in enumerate(cohorts.keys):
                 if type(before := self.entries.get(key)) is not tuple:
-                    before = on_host(self._before(key, live))
+                    before = on_host(self.before(key, live))
                 count, group = key
                 rounding = _ROUNDING[live.options[group].state_dtype]
                 after = advance(*before, rounding, *self._read(rows[i]))
@@ -137,22 +137,34 @@ class Ledger:
             return
         if len(self.entries) > 2 * len(live.all_states) + 64:
             self._survey(live)
-        for key, after in afters.items():  # idle leaves may be waiting there
-            if (known := self.entries.setdefault(key, after)) is not after:
-                self.entries[key] = _wider(known, after)
+        for key, after in afters.items():
+            self.file(key, after)
 
-    def _before(self, key: Key, live: Live) -> Entry:
-        if key[0] and key not in self.entries:
+    def file(self, key: Key, entry: Entry) -> None:
+        """Add a reach. Idle leaves may be waiting under the same key."""
+        if self.is_on and (known := self.entries.setdefault(key, entry)) is not entry:
+            self.entries[key] = _wider(known, entry)
+
+    def before(self, key: Key, live: Live) -> Entry:
+        """Return the reach of a cohort that is about to step."""
+        if not key[0] or not self.is_on:
+            return _START
+        if key not in self.entries:
             self._survey(live)
-        return self.entries[key] if key[0] else _START
+        return self.entries[key]
+
+    def _advance_on_device(self, cohorts: Cohorts, live: Live) -> dict[Key, Entry]:
+        keys, device = cohorts.keys, cohorts.coefficients.device
+        before = torch.stack([_on_device(self.before(key, live), device) for key in keys])
+        entries = self.advance_tensor(before, cohorts, live)
+        return {(x + 1, group): y for (x, group), y in zip(keys, entries.unbind(), strict=True)}
 
     @torch.no_grad()
-    def _advance_on_device(self, cohorts: Cohorts, live: Live) -> dict[Key, Entry]:
-        rows, keys = cohorts.coefficients, cohorts.keys
-        before = torch.stack([_on_device(self._before(key, live), rows.device) for key in keys])
+    def advance_tensor(self, before: Tensor, cohorts: Cohorts, live: Live) -> Tensor:
+        """Add the limits to coefficients that are on a device, and return the next reaches."""
+        rows = cohorts.coefficients
         rounding = rows.new_full((), max(_ROUNDING[x.state_dtype] for x in live.options))
         after = reach.advance.on_tensors(*before.unbind(1), rounding, *self._read(rows.unbind(1)))
         limits = torch.where(rows[:, self._sync, None] != 0, before[:, :_LIMITS], 0)
         cohorts.coefficients = torch.cat([rows, limits], dim=1)
-        entries = torch.stack(after, dim=1).nan_to_num(reach.UNBOUNDED)
-        return {(x + 1, group): y for (x, group), y in zip(keys, entries.unbind(), strict=True)}
+        return torch.stack(after, dim=1).nan_to_num(reach.UNBOUNDED)

@@ -1,7 +1,9 @@
 """Sort the live leaves into batches, each of which one kernel takes in one call."""
 
+import functools
 import operator
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from itertools import compress, repeat
 from typing import Any
 
@@ -11,15 +13,27 @@ from ranger_compiled.kernels.table import Table
 from ranger_compiled.runtime.layout import Layout
 
 
+def _by_split(numbered: Iterable[tuple[int, Layout]]) -> dict[Any, list[int]]:
+    """Sort the numbers of layouts by the process groups among which the parameter is split."""
+    result = defaultdict(list)
+    for number, layout in numbered:
+        result[layout.split.param].append(number)
+    return result
+
+
 class Batch:
     """The `members` that share a kernel, and their table."""
 
     def __init__(self, kernel: Kernel, members: list[int], layouts: list[Layout]) -> None:
         self.kernel, self.members = kernel, members
         self.is_all = len(members) == len(layouts)
-        own = self.pick(layouts)
+        own = self._layouts = self.pick(layouts)
         self.table = Table(kernel.columns, [x.geometry for x in own], [x.facts for x in own])
         self._written: dict[str, list[int]] = {}
+
+    @functools.cached_property
+    def by_split(self) -> dict[Any, list[int]]:
+        return _by_split(enumerate(self._layouts))
 
     def pick(self, column: list[Any]) -> list[Any]:
         return column if self.is_all else list(map(column.__getitem__, self.members))
@@ -58,3 +72,16 @@ class Plan:
         self.is_direct = not (self.eager or self.given or rule.program.totals)
         self.launches_in_c = all(x.kernel.variant.target.launches_in_c for x in self.batches)
         self.packs: Any = None  # the eager path's, for the cohorts that it last met
+
+    @functools.cached_property
+    def splits(self) -> list[Any]:
+        return list(dict.fromkeys([x.split.param for x in self.layouts]))
+
+    @functools.cached_property
+    def eager_by_split(self) -> dict[Any, list[int]]:
+        return _by_split((i, self.layouts[i]) for i in self.eager)
+
+    @property
+    def runs_behind(self) -> bool:
+        """Whether every leaf has a kernel on a GPU."""
+        return not self.eager and all(x.kernel.variant.target.runs_behind for x in self.batches)

@@ -47,6 +47,8 @@ def run(context: Context, addresses: dict[str, list[int]], staging: dict[int, St
         if slot != "grad":
             columns[slot][i].copy_(copy)
     for slot, values in singles.items():
+        if context.is_skipped is not None:
+            values = torch.where(context.is_skipped, context.totals[program.symbols[slot]], values)
         private.copy_each(columns[slot], values.unbind())
 
 

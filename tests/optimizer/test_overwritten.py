@@ -210,7 +210,7 @@ def test_the_ledger_does_not_grow_with_the_steps():
     params_of(optimizer)[0].grad = None
     for _ in range(300):
         optimizer.step()
-    assert len(optimizer._engine.ledger.entries) < 100
+    assert len(optimizer._ledger().entries) < 100
 
 
 def unguarded():

@@ -206,3 +206,75 @@ def test_other_changes_to_a_storage_with_ties_are_refused(device, counter, backe
     with refused_as_untied():
         step()
     assert_same(optimizer, before)
+
+
+def test_a_graph_clips_skips_and_reads_what_it_found(device, counter):
+    def run(wrap):
+        optimizer = Ranger(parameters(device=device), lr=0.1, max_grad_norm=1, compile=True)
+        found = []
+
+        @wrap
+        def step():
+            optimizer.step()
+            return optimizer.grad_norm * 2, optimizer.skipped_steps + 0
+
+        for t in range(14):
+            set_gradients(optimizer, t)
+            params_of(optimizer)[0].grad[0, 0] = torch.inf if t in (4, 9) else 1
+            optimizer.param_groups[0]["max_grad_norm"] = 1.0 + t
+            found.append((*step(), optimizer.grad_norm, optimizer.skipped_steps))
+        return optimizer, found
+
+    (ours, found), (plain, wanted) = (
+        run(torch.compile(fullgraph=True, backend=counter)),
+        run(lambda f: f),
+    )
+    assert_same(ours, plain)
+    torch.testing.assert_close(found, wanted, rtol=0, atol=0)
+    assert ours.skipped_steps == 2
+    assert counter.frame_count <= 2
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_zero_grad_is_no_graph_break(counter, set_to_none):
+    optimizer = Ranger(parameters(), compile=True)
+
+    @torch.compile(fullgraph=True, backend=counter)
+    def step():
+        optimizer.step()
+        optimizer.zero_grad(set_to_none)
+
+    assert_same(train(optimizer, 7, step=step), train(Ranger(parameters(), compile=True), 7))
+    grads = [x.grad for x in params_of(optimizer)]
+    assert all(x is None if set_to_none else not x.any() for x in grads)
+
+
+@pytest.mark.skipif(
+    not hasattr(torch._dynamo.config, "trace_autograd_ops"), reason="backward() cannot be traced"
+)
+def test_a_whole_training_step_is_one_graph(device, counter):
+    def run(wrap):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(
+            torch.nn.Linear(8, 9), torch.nn.Tanh(), torch.nn.Linear(9, 2)
+        ).to(device)
+        optimizer = Ranger(model.parameters(), lr=0.1, max_grad_norm=0.1, compile=True)
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.5, total_steps=30)
+
+        @wrap
+        def iteration(batch):
+            loss = model(batch).square().mean()
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            return loss.detach()
+
+        for _ in range(13):
+            iteration(torch.randn(4, 8, device=device))
+            scheduler.step()
+        return optimizer
+
+    with torch._dynamo.config.patch(trace_autograd_ops=True):
+        ours = run(torch.compile(fullgraph=True, backend=counter))
+    assert_same(ours, run(lambda f: f), tolerance=1e-5)
+    assert counter.frame_count == (1 if torch.__version__ >= "2.13" else 2)

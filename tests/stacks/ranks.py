@@ -299,9 +299,54 @@ def fsdp1(folder):
         fit(model, Ranger(model.parameters(), use_gc=False, **OPTIONS), range(7), my_half())
 
 
+def clipped(folder):
+    alone = network()
+    reference, norms = Ranger(alone.parameters(), **OPTIONS), []
+    reference.register_step_pre_hook(
+        lambda *_: norms.append(nn.utils.clip_grad_norm_(alone.parameters(), 0.05))
+    )
+    fit(alone, reference)
+    mesh, plan = init_device_mesh("cpu", (2,)), {"0": ColwiseParallel(), "2": RowwiseParallel()}
+    for compile in True, False:
+        stacks = [  # each with its part of a batch, and the step's all-reduces
+            (nn.parallel.DistributedDataParallel(network()), my_half(), 0),
+            (fully_shard(network(), mesh=mesh), my_half(), 1),
+            (parallelize_module(network(), mesh, plan), slice(None), 2),  # one is for split rows
+        ]
+        for model, part, count in stacks:
+            optimizer = Ranger(model.parameters(), lr=0.5, compile=compile, max_grad_norm=0.05)
+            fit(model, optimizer, part=part)
+            torch.testing.assert_close(optimizer.grad_norm.float(), norms[-1])
+            if count:  # one rank's infinity stops them all
+                sharding.local(next(model.parameters()).grad)[0] *= 1e38 ** (2 * dist.get_rank())
+                optimizer.step()
+                assert optimizer.skipped_steps == 1
+            torch.testing.assert_close(whole(model.parameters()), list(alone.parameters()))
+            fit(model, optimizer, [14], part)
+            with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduce:
+                optimizer.step()
+            assert reduce.call_count == count
+    assert min(norms) > 0.05
+
+
+def clipping_a_part_is_refused(folder):
+    model = network()
+    with pytest.raises(ValueError, match="a part of the model"):
+        ZeroRedundancyOptimizer(model.parameters(), Ranger, max_grad_norm=1.0)
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), Ranger)
+    optimizer.param_groups[0]["max_grad_norm"] = 1.0
+    for _ in range(2):
+        with pytest.raises(ValueError, match="a part of the model"):
+            fit(model, optimizer, [0])
+    model = FullyShardedDataParallel(network(), device_id=torch.device("cpu"))
+    with pytest.raises(ValueError, match="max_grad_norm"):
+        Ranger(model.parameters(), use_gc=False, max_grad_norm=1.0)
+
+
 SCENARIOS = ddp, zero, fsdp2, fsdp2_compiled_step, tensor_parallel, split_rows, checkpoint
 SCENARIOS += zero_from_another_ranger, rows_split_twice, asking_for_state, bf16_replicas, fsdp1
 SCENARIOS += reductions_go_by_the_global_tensor, checkpoint_of_a_rule, overwritten_weights
+SCENARIOS += clipped, clipping_a_part_is_refused
 
 
 def main(rank, folder):

@@ -58,16 +58,37 @@ def test_hugging_face(tmp_path, caplog, dtype, how):
     assert_resumes_bit_equal(run, caplog)
 
 
+def test_hugging_face_can_leave_clipping_to_ranger(tmp_path):
+    data = [{"input_ids": x, "labels": x} for x in torch.randint(50, (64, 8))]
+    config = transformers.GPT2Config(vocab_size=50, n_positions=8, n_embd=32, n_layer=1, n_head=2)
+
+    def run(theirs, ours):
+        torch.manual_seed(0)
+        model = transformers.GPT2LMHeadModel(config)
+        arguments = transformers.TrainingArguments(
+            tmp_path, max_steps=8, max_grad_norm=theirs, use_cpu=True, report_to=[]
+        )
+        given = Ranger, {**OPTIONS, "max_grad_norm": ours}
+        transformers.Trainer(
+            model, arguments, train_dataset=data, optimizer_cls_and_kwargs=given
+        ).train()
+        return torch.nn.utils.parameters_to_vector(model.parameters())
+
+    torch.testing.assert_close(clipped := run(0, 0.01), run(0.01, None), rtol=0, atol=1e-5)
+    assert (clipped - run(0, None)).abs().max() > 1e-3
+
+
 class Regression(lightning.LightningModule):
-    def __init__(self):
+    def __init__(self, **options):
         super().__init__()
+        self.options = options
         self.layer = torch.nn.Linear(37, 5)
 
     def training_step(self, batch):
         return self.layer(batch).square().mean()
 
     def configure_optimizers(self):
-        optimizer = Ranger(self.parameters(), **OPTIONS)
+        optimizer = Ranger(self.parameters(), **OPTIONS, **self.options)
         scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.5, total_steps=17)
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
@@ -94,3 +115,17 @@ def test_lightning(tmp_path, caplog, dtype):
         return start, list(model.parameters())
 
     assert_resumes_bit_equal(run, caplog)
+
+
+def test_lightning_can_leave_clipping_to_ranger():
+    data = torch.utils.data.DataLoader(torch.randn(32, 37), batch_size=4)
+
+    def run(theirs, ours):
+        torch.manual_seed(0)
+        model = Regression(max_grad_norm=ours)
+        quiet = {"logger": False, "enable_checkpointing": False, "accelerator": "cpu"}
+        lightning.Trainer(max_epochs=2, gradient_clip_val=theirs, **quiet).fit(model, data)
+        return model.layer.weight
+
+    torch.testing.assert_close(clipped := run(None, 0.001), run(0.001, None))
+    assert (clipped - run(None, None)).abs().max() > 1e-3
