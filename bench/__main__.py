@@ -11,6 +11,7 @@ import torch
 from bench import (
     changes,
     charts,
+    clipping,
     interfaces,
     memory,
     rules,
@@ -27,7 +28,9 @@ ANYWHERE = (
     steps.replaced,
     steps.eager,
     steps.growth,
-    steps.compiled_peer,
+    steps.narrow_state,
+    clipping.clipped,
+    clipping.compiled_peer,
     rules.rules,
     changes.experts,
     changes.one_change,

@@ -13,7 +13,6 @@ from bench.timing import (
     Run,
     adamw,
     checked,
-    compiled_pytorch_optimizer,
     in_turn,
     interleave,
     ours,
@@ -124,25 +123,6 @@ def step(device):
     return (gpu_step if device == "cuda" else cpu_step)(device)
 
 
-def compiled_peer(device):
-    """Against pytorch_optimizer's compiled mode, which needs torch 2.16 and starts slowly"""
-    for name in ("DistilBERT", "ResNet-50", "ConvNeXt-Atto", "LoRA r=8"):
-        torch.compiler.reset()
-        runs = {"ours": checked(ours, SHAPES[name], device)}
-        runs["peer"] = Run(compiled_pytorch_optimizer, SHAPES[name], device)
-        start = CYCLE * (runs["peer"].cycle() + runs["peer"].cycle())
-        cycles = {key: run.queued_cycle if run.cuda else run.cycle for key, run in runs.items()}
-        passes = [interleave(cycles, 2) for _ in range(5)]
-        speed_ups = [ms["peer"] / ms["ours"] for ms in passes]
-        yield {
-            "workload": name,
-            "ms": median(ms["ours"] for ms in passes),
-            "x faster than compiled peer": median(speed_ups),
-            "range": spread(speed_ups),
-            "its first 12 steps, s": start,
-        }
-
-
 def _in_groups(params, **options):
     return ours([{"params": params[i::50], "lr": 1e-3 * 0.98**i} for i in range(50)], **options)
 
@@ -169,7 +149,6 @@ def variants(device):
     cases = {
         "plain": (ours, {}),
         "bf16": (ours, half),
-        "bf16 state": (partial(ours, state_dtype=torch.bfloat16), half),
         "channels_last": (ours, {"channels_last": True}),
         "weight decay": (partial(ours, weight_decay=0.01), {}),
         "50 groups": (_in_groups, {}),
@@ -187,9 +166,26 @@ def variants(device):
         passes = _passes(builders, 2 if device == "cpu" else 0.2)
         row = {key: median(ms[key] / ms["plain"] for ms in passes) for key in cases}
         row["bf16"] *= bytes_per_element() / bytes_per_element(torch.bfloat16)
-        row["bf16 state / bf16"] = median(ms["bf16 state"] / ms["bf16"] for ms in passes)
-        del row["plain"], row["bf16 state"]
+        del row["plain"]
         yield {"workload": name, **row}
+
+
+def narrow_state(device):
+    """bf16 weights with state_dtype=torch.bfloat16"""
+    for name in ("ResNet-50", "DistilBERT", "MobileNetV2", "LoRA r=8", "500 tiny"):
+        half = {"shapes": SHAPES[name], "device": device, "dtype": torch.bfloat16}
+        builders = {
+            "ours": partial(checked, partial(ours, state_dtype=torch.bfloat16), **half),
+            "float32 state": partial(Run, ours, **half),
+            "AdamW": partial(Run, adamw, **half),
+        }
+        passes = _passes(builders, 1)
+        yield {
+            "workload": name,
+            "ms": median(ms["ours"] for ms in passes),
+            "time / AdamW in bf16": median(ms["ours"] / ms["AdamW"] for ms in passes),
+            "time / float32 state": median(ms["ours"] / ms["float32 state"] for ms in passes),
+        }
 
 
 def replaced(device):

@@ -146,9 +146,9 @@ def timer(call, device="cpu", count=CYCLE):
     return seconds
 
 
-def spread(ratios):
+def spread(ratios, digits=1):
     """Return the least and the greatest of several passes' ratios, as a table shows them."""
-    return f"{min(ratios):.1f}-{max(ratios):.1f}"
+    return f"{min(ratios):.{digits}f}-{max(ratios):.{digits}f}"
 
 
 def in_turn(builders, turn):

@@ -101,7 +101,12 @@ def unused_rows(rule: Rule, like: Tensor) -> Values:
 
 
 def advanced(
-    rule: Rule, update: Sweep, tensors: Tensors, values: Values, noise: Tensor | None = None
+    rule: Rule,
+    update: Sweep,
+    tensors: Tensors,
+    values: Values,
+    noise: Tensor | None = None,
+    rounding: Callable[[Tensor, Tensor], Tensor] = precision.round_stochastically,
 ) -> dict[str, Tensor]:
     """Return the next value of each slot that `update` changes, in the slot's own dtype."""
     param, new = tensors["param"], _results(rule, update, tensors, values)
@@ -112,5 +117,5 @@ def advanced(
             key = values["noise_key"]
             places = torch.arange(param.numel(), device=param.device).view(param.shape)
             noise = precision.noise(places + (key.long() if isinstance(key, Tensor) else int(key)))
-        new |= {slot: precision.round_stochastically(new[slot], noise) for slot in too_wide}
+        new |= {slot: rounding(new[slot], noise) for slot in too_wide}
     return new

@@ -46,7 +46,7 @@ def _rounded(x: Tensor, dtype: torch.dtype, nudge: Tensor | None = None) -> Tens
     """Round float32 `x` to a value that `dtype` holds, after a `nudge` of under half a unit.
 
     Adding and removing a number whose last place is that unit does the rounding. Inductor would
-    remove a cast to 16 bits and back, and does not vectorise a cast to the bits.
+    remove a cast to 16 bits and back.
     """
     size, scaled = x.abs(), x.detach() * 2 ** _DROPPED_BITS[dtype]
     unit = (scaled + scaled * (0.625 * 2**-23)) - scaled  # 0.625 to 1.25 last places round to 1
@@ -83,14 +83,20 @@ def noise_key(t: _Integer, seed: int) -> _Integer:
 
 
 def noise(places: Tensor) -> Tensor:
-    """Return noise in (−½, ½) for `places`: the elements' numbers, plus the step's key.
+    """Return 16 bits of noise for `places`: the elements' numbers, plus the step's key.
 
     The key makes each element's noise uniform, and fresh at every step. Stepping by the golden
     ratio spreads it evenly over neighbours.
     """
-    return ((places * 20251 % NOISE_PERIOD).float() + 0.5) / NOISE_PERIOD - 0.5
+    return (places * 20251 % NOISE_PERIOD * 2 + 1).int()
 
 
 def round_stochastically(x: Tensor, noise: Tensor) -> Tensor:
     """Round to bfloat16, up or down, so that the expected result is `x`."""
-    return _rounded(x, torch.bfloat16, noise).to(torch.bfloat16)
+    bits = (x.view(torch.int32) + noise) & -(2**16)
+    return torch.where(x == x, bits.view(torch.float32), x).to(torch.bfloat16)  # a NaN may carry
+
+
+def round_differentiably(x: Tensor, noise: Tensor) -> Tensor:
+    """Do the same in three times the arithmetic, but as autograd and MLIR can follow."""
+    return _rounded(x, torch.bfloat16, noise.float() / 2**16 - 0.5).to(torch.bfloat16)

@@ -151,7 +151,7 @@ def _reduce(rule: Rule, sweep: Sweep, leaves: list[_Leaf]) -> None:
 def _updated(rule: Rule, one: _Leaf) -> dict[str, Tensor]:
     update, single = rule.program.differentiable[-1], rule.program.next_single
     values = one.values | leaf.row_values(update, one.values)
-    new = leaf.advanced(rule, update, one.tensors, values)
+    new = leaf.advanced(rule, update, one.tensors, values, rounding=precision.round_differentiably)
     for slot, x in new.items():
         if slot not in update.elements.fresh:
             x = x.expand_as(one.tensors["param"]).clone()

@@ -31,6 +31,7 @@ _TYPES = {
     torch.bfloat16: "at::BFloat16",
     torch.float32: "float",
     torch.float64: "double",
+    torch.int32: "int32_t",
     torch.bool: "bool",
 }
 
@@ -53,7 +54,7 @@ struct Step {{
     const {real}* coefficients;
     const double* totals;
     double* partials;
-    const float* noise;
+    const int32_t* noise;
     int64_t entry(int column, int64_t leaf) const {{ return table[column * (leaves + 1) + leaf]; }}
 }};
 enum {{ {columns} }};
@@ -108,7 +109,7 @@ _ENTRY = """
 extern "C" void kernel(int64_t sweep, int64_t leaves, uintptr_t table, uintptr_t coefficients,
                        uintptr_t totals, uintptr_t partials, uintptr_t noise) {{
     const Step step{{leaves, (int64_t*)table, ({real}*)coefficients, (double*)totals,
-                    (double*)partials, (float*)noise}};
+                    (double*)partials, (int32_t*)noise}};
     static constexpr decltype(&update_tiles) sweeps[] = {{{sweeps}}};
     const int64_t work = step.entry(FIRST_WORK, leaves);
     #pragma omp parallel if(work > 32768)  // less is done before a second thread could help
@@ -184,7 +185,8 @@ def _sweep(variant: Variant, parts: Routines, loops: dict[str, "Loops"]) -> str:
             f"step.partials + {i} * step.entry(FIRST_TILE, step.leaves) + {first} + tile"
         )
     used = {x.rpartition("_")[0] for one in loops.values() for x in one.arrays}
-    look_ups = _look_ups(variant, {*used, *program.rare} - {x.name for x in parts.sweep.reductions})
+    used |= {*program.rare} if parts.usual else set()
+    look_ups = _look_ups(variant, used - {x.name for x in parts.sweep.reductions})
 
     find = _FIND_WHOLE_ROWS if variant.rows == "whole" else _FIND_PART_OF_A_RUN
     if parts.judge and parts.restart:

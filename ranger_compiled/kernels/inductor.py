@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch._dynamo.convert_frame import compile_lock
@@ -16,6 +17,7 @@ from torch._dynamo.source import ConstantSource
 from torch._inductor import codecache, config, ir
 from torch._inductor.choices import InductorChoices
 from torch._inductor.codegen.common import KernelArgs
+from torch._inductor.codegen.cpp import CppVecOverrides
 from torch._inductor.cpu_vec_isa import pick_vec_isa
 from torch._inductor.debug import DebugContext
 from torch._inductor.decomposition import select_decomp_table
@@ -138,6 +140,11 @@ class _NamedArguments(KernelArgs):
         return table[name]
 
 
+def to_dtype_bitcast(x: Any, dtype: torch.dtype, src_dtype: torch.dtype) -> str:
+    """Cast a whole vector. Torch 2.11 to 2.16 would take its elements one by one."""
+    return f"c10::bit_cast<{V.kernel._get_vec_type(dtype)}>({x})"
+
+
 def _cpp(backend: Any, names: Mapping[str, str], block: int) -> tuple[Any, str, dict[str, Any]]:
     groups, reset = [], backend.reset_kernel_group
 
@@ -148,7 +155,8 @@ def _cpp(backend: Any, names: Mapping[str, str], block: int) -> tuple[Any, str, 
 
     backend.reset_kernel_group, backend.define_kernel = start_group, lambda *_: "unused"
     start_group()
-    V.graph.scheduler.codegen()
+    with mock.patch.object(CppVecOverrides, "to_dtype_bitcast", staticmethod(to_dtype_bitcast)):
+        V.graph.scheduler.codegen()
     if len(groups) != 1:
         raise RuntimeError(f"Inductor wrote {len(groups)} C++ kernels for a row, and not one")
     return groups[0].args, groups[0].loops_code.getvalue(), {}

@@ -1,6 +1,7 @@
 """A loaded kernel, and the ways to call it."""
 
 import functools
+from array import array
 
 import torch
 from torch import Tensor
@@ -49,6 +50,13 @@ class Kernel:
 
     def update(self, leaves: Table, coefficients: Memory, totals: Tensor | None) -> None:
         self.prepare_update(leaves, coefficients, totals)()
+
+    def squares_on_host(self, leaves: Table) -> float:
+        """Return the sum of the gradients' squares, from a kernel that runs on the host."""
+        partials = array("d", bytes(8 * leaves.tiles))
+        memory = leaves.numbers, None, None, partials, None
+        self.variant.target.prepare(self, 0, leaves.leaves, leaves.tiles, memory)()
+        return sum(partials)
 
     def reduce_tiles(
         self, sweep: Sweep, leaves: Table, coefficients: Memory, totals: Tensor | None

@@ -77,7 +77,8 @@ def _measure(variant: Variant, sweep: Sweep, n: Any, inputs: dict[str, Tensor]) 
 
 def _reduce(variant: Variant, sweep: Sweep, n: Any, inputs: dict[str, Tensor]) -> leaf.Values:
     tensors, values = _unpacked(variant, n, inputs, sweep.rows.outputs)
-    if sweep is variant.rule.program.norm:
+    # float64 is three times slower on the CPU, where the host can see an overflow and sum again.
+    if sweep is variant.rule.program.norm and variant.target.runs_behind:
         values["like"] = values["like"].double()
     results = leaf.reduced(variant.rule, sweep, tensors, values, ndim=1)
     return {
@@ -126,7 +127,7 @@ def of(variant: Variant, spread: bool) -> list[Routines]:
             inputs |= {x.name: Array(torch.float64) for x in sweep.reductions}
             main = routine(name, _reduce, sweep, inputs)
         else:
-            inputs["noise"] = Array(torch.float32, EACH)
+            inputs["noise"] = Array(torch.int32, EACH)
             main = routine(name, _update, sweep, inputs)
             if program.rare:
                 usual = routine("usual_update", _update, program.usual, inputs)

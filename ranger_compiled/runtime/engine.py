@@ -118,7 +118,7 @@ class Engine:
 
     def _clip(self, columns: Columns, cohorts: Cohorts, max_grad_norm: float) -> bool:
         """Complete the coefficients, and say whether the step is to be taken."""
-        squares = norm.squares(self.rule, self.tracker, columns["grad"], cohorts).item()
+        squares = norm.squares_on_host(self.rule, self.tracker, columns["grad"], cohorts)
         grad_norm, *numbers = lower.clip(squares, max_grad_norm)
         self.clipped.grad_norm = torch.scalar_tensor(grad_norm, dtype=torch.float64, device="cpu")
         if is_skipped := numbers[-1]:

@@ -1,5 +1,6 @@
 """Sum the squares of all the live gradients, on all processes, for `max_grad_norm`."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -18,6 +19,18 @@ Groups = tuple[Any, ...]  # the process groups among which a parameter is split
 _SMALL = 1 << 12  # elements, up to which a copy is quicker than ops of its own
 
 
+def squares_on_host(rule: Rule, tracker: Tracker, grads: list[Tensor], cohorts: Cohorts) -> float:
+    """Return the sum as a number. Ops on tensors would add a third to a small model's step."""
+    plan, total = tracker.plan, 0.0
+    if plan.eager or tracker.staging or not plan.launches_in_c or any(plan.splits):
+        return squares(rule, tracker, grads, cohorts).item()
+    for batch in plan.batches:
+        batch.point(tracker.addresses, cohorts.of_leaves)
+        total += batch.kernel.squares_on_host(batch.table)
+    return total if math.isfinite(total) else squares(rule, tracker, grads, cohorts).item()
+
+
+@torch.no_grad()
 def squares(rule: Rule, tracker: Tracker, grads: list[Tensor], cohorts: Cohorts) -> Tensor:
     """Return the sum, without waiting for it. Only `grads` are read."""
     plan, addresses, copies = tracker.plan, tracker.addresses, []
@@ -25,16 +38,20 @@ def squares(rule: Rule, tracker: Tracker, grads: list[Tensor], cohorts: Cohorts)
         if "grad" in how.slots:
             if not copies:
                 addresses = addresses | {"grad": list(addresses["grad"])}
-            copies.append(how.copy(grads[i].detach()))
+            copies.append(how.copy(grads[i]))
             addresses["grad"][i] = copies[-1].data_ptr()
 
     parts: dict[Groups, list[Tensor]] = defaultdict(list)
     for batch in plan.batches:
         batch.point(addresses, cohorts.of_leaves)
         for groups, part in _by_kernel(batch, cohorts):
-            parts[groups].append(part)
+            if batch.kernel.variant.target.runs_behind or part.isfinite():
+                parts[groups].append(part)
+            else:  # it may have overflowed, as a CPU kernel sums in the working dtype
+                members = [batch.members[place] for place in batch.by_split[groups]]
+                parts[groups] += _eagerly(rule, [grads[i] for i in members])
     for groups, members in plan.eager_by_split.items():
-        parts[groups] += _eagerly(rule, [grads[i].detach() for i in members])
+        parts[groups] += _eagerly(rule, [grads[i] for i in members])
 
     device = plan.layouts[0].variant.device
     # Ranks may sort their leaves into other batches, but must reduce in one order.

@@ -30,20 +30,32 @@ def test_splitting_loses_nothing_and_keeps_what_is_representable(dtype):
     )
 
 
-def test_stochastic_rounding_is_unbiased_and_keeps_what_is_representable():
+ROUNDINGS = precision.round_stochastically, precision.round_differentiably
+
+
+@pytest.mark.parametrize("rounded", ROUNDINGS)
+def test_stochastic_rounding_is_unbiased_and_keeps_what_is_representable(rounded):
     noise = precision.noise(torch.arange(precision.NOISE_PERIOD))
     x = torch.randn(200, 1) * torch.logspace(-20, 20, 200)[:, None]
     x = torch.cat([x, 1 + torch.arange(-99, 99)[:, None] * 2.0**-22])  # around a power of two
-    mean = precision.round_stochastically(x, noise).double().mean(1, keepdim=True)
+    mean = rounded(x, noise).double().mean(1, keepdim=True)
     torch.testing.assert_close(mean, x.double(), rtol=2e-7, atol=0)
     exact = torch.cat([x.to(BF16), torch.tensor([[1.0], [-0.5], [0.0]], dtype=BF16)])
-    assert (precision.round_stochastically(exact.float(), noise) == exact).all()
+    assert (rounded(exact.float(), noise) == exact).all()
+
+
+@pytest.mark.parametrize("rounded", ROUNDINGS)
+def test_rounding_neither_makes_nor_loses_a_nan(rounded):
+    tops = torch.arange(-(2**15), 2**15, dtype=torch.int32) << 16
+    x = (tops[:, None] + torch.tensor([0, 1, 2**15, 2**16 - 1]).int()).view(torch.float32)
+    for noise in precision.noise(torch.arange(precision.NOISE_PERIOD)).aminmax():
+        assert torch.equal(rounded(x, noise).isnan(), x.isnan())
 
 
 def test_noise_keys_are_uniform_and_uncorrelated():
     keys = precision.noise_key(torch.arange(1, 50001), 0)
     assert keys[:3].tolist() == [precision.noise_key(t, 0) for t in (1, 2, 3)]
-    noise = precision.noise(keys)
+    noise = precision.noise(keys) / 2**16 - 0.5
     assert abs(noise.mean()) < 0.005
     assert abs(noise.std() - 12**-0.5) < 0.005
     assert all(abs((noise[lag:] * noise[:-lag]).mean()) < 0.002 for lag in (1, 2, 6))

@@ -73,7 +73,7 @@ def test_it_equals_clipping_and_then_stepping(make, max_grad_norm, options):
         found.append(ours.grad_norm)
     assert min(wanted) < 18 < max(wanted)
     assert_same(ours, plain, tolerance=1e-5)
-    torch.testing.assert_close([x.cpu() for x in found], wanted, rtol=1e-13, atol=0)
+    torch.testing.assert_close([x.cpu() for x in found], wanted, rtol=1e-6, atol=0)
     torch.testing.assert_close(params_of(ours)[0].grad, gradients(params_of(ours), 13)[0])
 
 
