@@ -42,8 +42,9 @@ bench: .venv/dev
 	$(BIN)/python -m bench
 
 # This uses $(PYTHON) as it is, since a CUDA build of torch depends on the machine.
+ON_A_GPU := tests/runtime tests/kernels tests/functional tests/optimizer tests/explain/test_report.py
 gpu:
-	$(PYTHON) -m pytest -n 12 -m cuda tests/kernels tests/runtime tests/functional tests/optimizer tests/explain/test_report.py
+	$(PYTHON) -m pytest -n auto --maxprocesses 16 -m cuda $(ON_A_GPU)
 	$(PYTHON) -m bench --device cuda
 
 .venv/demo: pyproject.toml

@@ -12,7 +12,9 @@ from bench import (
     changes,
     charts,
     clipping,
+    gpu,
     interfaces,
+    launches,
     memory,
     rules,
     sharded,
@@ -49,9 +51,20 @@ CPU_ONLY = (
     training.quality,
     training.precision,
 )
+COUNTS = launches.launches, launches.instructions
+ON_A_GPU = (
+    gpu.step,
+    gpu.clipped,
+    gpu.replayed,
+    gpu.tensor_lr,
+    gpu.narrow_state,
+    *COUNTS,
+    gpu.startup,
+)
 SECTIONS = {
     "cpu": {section.__name__: section for section in ANYWHERE + CPU_ONLY},
-    "cuda": {section.__name__: section for section in (*ANYWHERE, interfaces.tensor_lr)},
+    "cuda": {section.__name__: section for section in (*ANYWHERE, *ON_A_GPU)},
+    "simulated": {section.__name__: section for section in COUNTS},
 }
 
 
@@ -63,7 +76,7 @@ def _cell(value):
 
 def main():
     listing = "\n".join(
-        f"  {name:15}{x.__doc__}" for name, x in (SECTIONS["cpu"] | SECTIONS["cuda"]).items()
+        f"  {name:15}{x.__doc__}" for name, x in (SECTIONS["cuda"] | SECTIONS["cpu"]).items()
     )
     parser = argparse.ArgumentParser(
         "python -m bench",
@@ -71,15 +84,22 @@ def main():
         epilog=f"sections:\n{listing}",
         formatter_class=argparse.RawTextHelpFormatter,
     )
-    parser.add_argument("sections", nargs="*", default=["step"], help="the default is step")
+    parser.add_argument("sections", nargs="*", help="the default is step, or those for a GPU")
     parser.add_argument("--device", choices=SECTIONS, default="cpu")
     parser.add_argument("--out", type=Path, default=Path("build/bench"))
     arguments = parser.parse_args()
     device, sections = arguments.device, SECTIONS[arguments.device]
-    if unknown := set(arguments.sections) - sections.keys():
+    default = {"cpu": [steps.step], "cuda": ON_A_GPU, "simulated": COUNTS}[device]
+    names = arguments.sections or [section.__name__ for section in default]
+    if unknown := set(names) - sections.keys():
         parser.error(f"on {device}, choose from {', '.join(sections)}; not {', '.join(unknown)}")
     if device == "cuda" and not torch.cuda.is_available():
         parser.error("this PyTorch sees no CUDA device")
+
+    if device == "simulated":
+        from tests.gpu_simulation import target
+
+        target.install(arch=90)
 
     machine = (
         torch.cuda.get_device_name()
@@ -88,10 +108,10 @@ def main():
     )
     print(f"{machine}, torch {torch.__version__}")
     arguments.out.mkdir(parents=True, exist_ok=True)
-    for name in arguments.sections:
+    for name in names:
         print(f"\n{sections[name].__doc__}\n")
         rows = []
-        for row in sections[name](device):
+        for row in sections[name]("cuda" if device == "cuda" else "cpu"):
             if not rows:
                 print(f"| {' | '.join(row)} |\n|{'---|' * len(row)}")
             rows.append(row)

@@ -25,7 +25,7 @@ SMALLER = "MobileNetV2", "DenseNet-121", "ConvNeXt-Atto", "LoRA r=4", "500 tiny"
 clipping = partial(ours, max_grad_norm=1.0)
 
 
-def _after_clipping(optimizer):
+def after_clipping(optimizer):
     params = [param for group in optimizer.param_groups for param in group["params"]]
 
     def update():
@@ -43,7 +43,7 @@ def clipped(device):
     """max_grad_norm, against clip_grad_norm_ and then fused AdamW or the fastest eager peer"""
     for name in *LARGE, *SMALLER:
         builders = {
-            key: partial(Run, make, SHAPES[name], device, wrap=_after_clipping)
+            key: partial(Run, make, SHAPES[name], device, wrap=after_clipping)
             for key, make in {"AdamW": adamw, **PEERS}.items()
         }
         builders["ours"] = partial(checked, clipping, SHAPES[name], device)
@@ -72,7 +72,7 @@ def compiled_peer(device):
         peer = Run(compiled_pytorch_optimizer, SHAPES[name], device)
         start = CYCLE * (peer.cycle() + peer.cycle())
         runs["peer"], runs["clip and peer"] = peer, copy.copy(peer)
-        runs["clip and peer"].step = _after_clipping(peer.optimizer)
+        runs["clip and peer"].step = after_clipping(peer.optimizer)
         passes = [interleave(_cycles(runs), 2) for _ in range(5)]
         speed_ups = [ms["clip and peer"] / ms["clipping"] for ms in passes]
         rows.append(

@@ -36,19 +36,6 @@ def compiled_step(device, passes=9):
         }
 
 
-def tensor_lr(device):
-    """A tensor lr on the GPU: time against a float one"""
-
-    def on_gpu(params, **options):
-        return ours(params, lr=torch.tensor(1e-3, device=device), **options)
-
-    for name in ("GPT-2", "ResNet-50", "500 tiny"):
-        ms = interleave(
-            {x: checked(x, SHAPES[name], device).queued_cycle for x in (ours, on_gpu)}, 1
-        )
-        yield {"workload": name, "ms": ms[on_gpu], "time / float lr": ms[on_gpu] / ms[ours]}
-
-
 def _functional_run(step, params, grads, state):
     carried = [params, state]
 

@@ -32,7 +32,7 @@ def _first_steps(kind, workload, device):
     return time.perf_counter() - start
 
 
-def _cold_and_warm(kind, workload, device, runs=2):
+def cold_and_warm(kind, workload, device, runs=2):
     with tempfile.TemporaryDirectory() as cache:
         # Precompiled headers go under TMPDIR, wherever the rest of the cache is.
         environment = {**os.environ, "TMPDIR": cache, "TORCHINDUCTOR_CACHE_DIR": cache}
@@ -52,7 +52,7 @@ def startup(device):
         "torch.compile of one line": ("one line", "ResNet-50"),
     }
     for name, case in cases.items():
-        cold, warm = _cold_and_warm(*case, device)
+        cold, warm = cold_and_warm(*case, device)
         yield {"what": name, "cold cache": cold, "warm cache": warm}
 
 

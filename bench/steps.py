@@ -32,9 +32,9 @@ def elements(name):
     return sum(map(math.prod, SHAPES[name]))
 
 
-def bandwidth_probe(device):
+def bandwidth_probe(device, size=1 << 26):
     """Return a timer of a large stream through memory, and the bytes that it moves."""
-    source = torch.rand(1 << (28 if device == "cuda" else 26), device=device)
+    source = torch.rand(size, device=device)
     target = source.clone()
 
     # A CPU copy also reads its target, so there the stream is in place.
@@ -51,7 +51,7 @@ def _against_rivals(shapes, probe, turn):
     return ms | {"peer": min(ms[key] for key in PEERS), "calls": calls}
 
 
-def cpu_step(device, passes=5):
+def step(device, passes=5):
     """Ours against the fastest peer and fused AdamW: medians of passes minutes apart"""
     probe, probe_bytes = bandwidth_probe(device)
     workloads, results = MAIN | OTHERS, {}
@@ -81,46 +81,6 @@ def cpu_step(device, passes=5):
         "workload": "Geometric mean of the first nine",
         "x faster than peer": geometric_mean(median(speed_ups[name]) for name in MAIN),
     }
-
-
-def gpu_step(device):
-    """Against the foreach peer and fused AdamW, queued (events) and alone (wall clock)"""
-    probe, probe_bytes = bandwidth_probe(device)
-    names = "GPT-2", "1B decoder", "ResNet-50", "MobileNetV2", "LoRA r=8", "500 tiny", *OTHERS
-    for name, dtype in [(x, torch.float32) for x in names] + [
-        (x, torch.bfloat16) for x in names[:2]
-    ]:
-        timers, source = {"probe": probe}, None
-        for key, make in {
-            "ours": ours,
-            "AdamW": adamw,
-            "peer": PEERS["pytorch_optimizer, foreach"],
-        }.items():
-            if name == "1B decoder":
-                torch.cuda.empty_cache()
-            run = (checked if key == "ours" else Run)(
-                make, SHAPES[name], device, dtype=dtype, source=source
-            )
-            source = run.source  # shared, or three runs of the decoder would not fit
-            timers |= {key: run.queued_cycle, f"{key} alone": run.cycle}
-        ms = interleave(timers, seconds=1)
-        floor = elements(name) * bytes_per_element(dtype) / probe_bytes * ms["probe"]
-        yield {
-            "workload": name + " bf16" * (dtype == torch.bfloat16),
-            "ms": ms["ours"],
-            "% of copy bandwidth": 100 * floor / ms["ours"],
-            "time / AdamW": ms["ours"] / ms["AdamW"],
-            "x faster than peer": ms["peer"] / ms["ours"],
-            "alone: ms": ms["ours alone"],
-            "alone: time / AdamW": ms["ours alone"] / ms["AdamW alone"],
-            "alone: x faster": ms["peer alone"] / ms["ours alone"],
-        }
-        del timers, run, source
-
-
-def step(device):
-    """A step, against the fastest other Ranger and fused AdamW"""
-    return (gpu_step if device == "cuda" else cpu_step)(device)
 
 
 def _in_groups(params, **options):

@@ -192,6 +192,10 @@ class Reader:
         return self._last
 
 
+def has_host_tensor(rule: Rule, group: Mapping[str, Any]) -> bool:
+    return any(map(_is_readable, [*map(group.get, defaults(rule)), *group["betas"]]))
+
+
 def _is_readable(x: Any) -> bool:
     """The schedule needs float64, which MPS lacks, so it is worked out on the host."""
     return isinstance(x, Tensor) and (x.is_cpu or x.is_mps) and x.numel() == 1

@@ -2,8 +2,6 @@ import hypothesis
 import pytest
 import torch
 
-from ranger_compiled.kernels import cache
-
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
@@ -29,8 +27,7 @@ def simulated_gpu(request):
         return
     from tests.gpu_simulation import driver, target
 
-    driver.install(arch)
-    cache.TARGETS["cpu"] = target.Simulated()
+    target.install(arch)
     yield
     assert any(x.name == "update_tiles" for x in driver.launches), "no kernel was launched"
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ranger_compiled.ir import Rule
 
+ROUNDING = {None: 1 + 2**-20, torch.bfloat16: 1 + 2**-7}  # how storing can scale, by `state_dtype`
 NOISE_PERIOD = 1 << 15
 _DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
 SUPPORTED = (*_DROPPED_BITS, torch.float32, torch.float64, torch.complex64, torch.complex128)
@@ -73,7 +74,7 @@ def join(param: Tensor, residual: Tensor) -> Tensor:
     return wide + torch.where(residual.abs() <= (wide.abs() + info.tiny) * info.eps, residual, 0)
 
 
-def noise_key(t: _Integer, seed: int) -> _Integer:
+def noise_key(t: _Integer, seed: _Integer | int) -> _Integer:
     """Hash a step count and a seed to a place in the noise. No product overflows an int64."""
     key = t
     for salt in (0x2545F491, seed % 2**31, seed // 2**31):

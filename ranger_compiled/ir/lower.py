@@ -50,7 +50,8 @@ class Scalars:
         results: Sequence[Basic],
         names: Mapping[str, Any] = printer.TENSOR_NAMES,
     ) -> None:
-        needed, arguments = needed_by(results, equations), [x.name for x in inputs]
+        needed = needed_by(results, equations)
+        arguments = self.arguments = [x.name for x in inputs]
         equations = {x: value for x, value in equations.items() if x in needed}
 
         def body(text: Callable[[Basic], str], result: Callable[[Basic], str]) -> list[str]:

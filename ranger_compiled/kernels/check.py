@@ -26,7 +26,7 @@ class _Scratch(NamedTuple):
     given: Tensor  # for each row value, as the kernel takes them
 
 
-def _scratch(variant: Variant, place: int, generator: torch.Generator) -> _Scratch:
+def _scratch(variant: Variant, place: int, usual: bool, generator: torch.Generator) -> _Scratch:
     def random(*shape: int) -> Tensor:
         return torch.rand(shape, dtype=torch.float64, device="cpu", generator=generator)
 
@@ -48,6 +48,7 @@ def _scratch(variant: Variant, place: int, generator: torch.Generator) -> _Scrat
         values[name] = float(is_true)
     for i, name in enumerate(program.rare if place >= 3 else ()):
         values[name] = float(i == place - 3)
+    values |= dict.fromkeys(program.rare if usual else (), 0.0)
     values["noise_key"] = 1000.0 * place
     if program.norm:
         values[clipping.skipped.name] = 0.0
@@ -114,9 +115,15 @@ def _compare(variant: Variant, sweep: Sweep, one: _Scratch, got: Mapping[str, Te
 
 def check(kernel: Kernel) -> None:
     """Raise if a sweep of `kernel` disagrees with eager on scratch tensors."""
+    _check(kernel, usual=False)
+    if kernel.has_usual_kernel:
+        _check(kernel, usual=True)
+
+
+def _check(kernel: Kernel, usual: bool) -> None:
     variant, generator = kernel.variant, torch.Generator().manual_seed(0)
     rule, device = variant.rule, variant.device
-    scratch = [_scratch(variant, place, generator) for place in range(len(_SHAPES))]
+    scratch = [_scratch(variant, place, usual, generator) for place in range(len(_SHAPES))]
     copies = [{slot: x.to(device, copy=True) for slot, x in one.tensors.items()} for one in scratch]
     given = [one.given.to(device) for one in scratch]
 
@@ -139,12 +146,12 @@ def check(kernel: Kernel) -> None:
     totals = by_total.t().contiguous() if rule.program.totals else None
 
     *reducing, update = kernel.sweeps
-    for sweep in reducing:
-        known = None if sweep is rule.program.norm else totals
-        results = kernel.reduce(sweep, leaves, coefficients, known)
+    for sweep in () if usual else reducing:
+        known = (None, None) if sweep is rule.program.norm else (coefficients, totals)
+        results = kernel.reduce(sweep, leaves, *known)
         for i, one in enumerate(scratch):
             got = {x.name: y[i] for x, y in zip(sweep.reductions, results, strict=True)}
             _compare(variant, sweep, one, got)
-    kernel.update(leaves, coefficients, totals)
+    kernel.prepare_update(leaves, coefficients, totals, usual)()
     for one, got in zip(scratch, copies, strict=True):
         _compare(variant, update, one, got)

@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
 
 from ranger_compiled.functional.precision import NOISE_PERIOD
 from ranger_compiled.kernels import routines, table
@@ -20,12 +19,13 @@ from ranger_compiled.kernels.variant import (
     Memory,
     Target,
     Variant,
-    as_tensor,
 )
 
 if TYPE_CHECKING:
     from ranger_compiled.kernels.inductor import Loops
 
+# What starting a row and a leaf costs a thread, in elements.
+_PER_ROW, _PER_LEAF = 16, 256
 _TYPES = {
     torch.float16: "at::Half",
     torch.bfloat16: "at::BFloat16",
@@ -236,6 +236,9 @@ class Cpp(Target):
     def span(self, variant: Variant, width: int) -> int:
         return width * max(1, PIECE // width) if variant.rows == "whole" else PIECE
 
+    def work(self, variant: Variant, size: int, width: int, tiles: int) -> int:
+        return _PER_LEAF + _PER_ROW * -(-size // width) + size
+
     def hardware(self, device: torch.device) -> str:
         from ranger_compiled.kernels import inductor
 
@@ -257,14 +260,11 @@ class Cpp(Target):
             "\n".join(graphs), code, _MODULE.format(loader=inductor.CPP_LOADER, code=code)
         )
 
-    def upload(self, numbers: array, device: torch.device) -> Tensor:
-        return as_tensor(numbers)
-
     def prepare(
-        self, kernel: Any, sweep: int, leaves: int, tiles: int, memory: tuple[Memory, ...]
+        self, kernel: Any, sweep: int, table: Any, memory: tuple[Memory, ...], usual: bool = False
     ) -> Launch:
         addresses = [
             0 if x is None else x.buffer_info()[0] if isinstance(x, array) else x.data_ptr()
-            for x in memory
+            for x in (table.numbers, *memory)
         ]
-        return functools.partial(kernel.module.kernel, sweep, leaves, *addresses)
+        return functools.partial(kernel.module.kernel, sweep, table.leaves, *addresses)

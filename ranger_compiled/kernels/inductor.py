@@ -34,8 +34,11 @@ from ranger_compiled.kernels.variant import PIECE
 
 CPP_LOADER = "from torch._inductor.codecache import CppPythonBindingsCodeCache as Bindings"
 TRITON_IMPORTS = """\
+import triton
+import triton.language as tl
 from torch._inductor.runtime import triton_helpers
-from torch._inductor.runtime.triton_helpers import libdevice, math as tl_math"""
+from torch._inductor.runtime.triton_helpers import libdevice, math as tl_math
+"""
 
 _OPTIONS = {
     # With the default thresholds, torch 2.11 to 2.16 keep values in a temporary as long as a row.
@@ -134,7 +137,7 @@ class _NamedArguments(KernelArgs):
         self.names = names
 
     def _lookup(self, prefix: str, table: Any, name: Any) -> str:  # type: ignore[override]
-        if prefix not in ("in_ptr", "out_ptr"):
+        if prefix not in ("in_ptr", "out_ptr", "seed"):  # the last is any name that starts so
             return super()._lookup(prefix, table, name)
         table[name] = self.names.get(name, f"{name}_tmp")
         return table[name]
@@ -196,6 +199,7 @@ def _traced(routine: Routine, device: torch.device, n: Any) -> tuple[Any, list[A
     graph, nothing = torch.fx.Graph(), torch.fx.GraphModule({}, torch.fx.Graph())
     recorder = proxy_tensor.DecompositionInterpreter(nothing, graph, select_decomp_table())
     tracer = recorder.tracer
+    tracer.symnode_tracker = proxy_tensor._SymNodeDict()  # that of torch 2.11 cannot hold `n`
     for name, x in {"n": n, **{f"{name}_in": x for name, x in inputs.items()}}.items():
         proxy = torch.fx.Proxy(graph.placeholder(name), tracer)
         proxy_tensor.track_tensor_tree(x, proxy, constant=None, tracer=tracer)

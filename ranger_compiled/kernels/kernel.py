@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ranger_compiled.functional import leaf, precision
 from ranger_compiled.ir.lower import Sweep
-from ranger_compiled.kernels import table
+from ranger_compiled.kernels import table, uploads
 from ranger_compiled.kernels.table import Table
 from ranger_compiled.kernels.variant import LONG_ROW, Generated, Launch, Memory, Variant
 
@@ -34,28 +34,29 @@ class Kernel:
         self.slot_columns = {slot: f"{x}_ptr" for slot, x in table.pointers(variant).items()}
         self.typecode = variant.typecode
         self.sweeps = variant.rule.program.kernel_sweeps
+        # On a GPU, the code for rare steps would hold registers on every step.
+        # Under clipping, the host does not know which kind comes.
+        program = variant.rule.program
+        self.has_usual_kernel = variant.target.runs_behind and program.rare and not program.norm
         self._noise = _noise(variant.device) if variant.needs_noise else None
 
     @property
     def per_tile(self) -> int:
-        """How many numbers its calls allocate for each tile."""
+        """How many numbers its calls allocate for each tile, or for each row of one."""
         scratch = sum(count for _, count in getattr(self.module, "SWEEPS", ()))
         return scratch + sum(len(sweep.reductions) for sweep in self.sweeps)
 
-    def prepare_update(self, leaves: Table, coefficients: Memory, totals: Tensor | None) -> Launch:
+    def prepare_update(
+        self, leaves: Table, coefficients: Memory, totals: Tensor | None, usual: bool
+    ) -> Launch:
         """Return the call that updates the leaves. The arguments must outlive it."""
-        memory = leaves.numbers, coefficients, totals, None, self._noise
-        last = len(self.sweeps) - 1
-        return self.variant.target.prepare(self, last, leaves.leaves, leaves.tiles, memory)
-
-    def update(self, leaves: Table, coefficients: Memory, totals: Tensor | None) -> None:
-        self.prepare_update(leaves, coefficients, totals)()
+        memory = coefficients, totals, None, self._noise
+        return self.variant.target.prepare(self, len(self.sweeps) - 1, leaves, memory, usual)
 
     def squares_on_host(self, leaves: Table) -> float:
         """Return the sum of the gradients' squares, from a kernel that runs on the host."""
         partials = array("d", bytes(8 * leaves.tiles))
-        memory = leaves.numbers, None, None, partials, None
-        self.variant.target.prepare(self, 0, leaves.leaves, leaves.tiles, memory)()
+        self.variant.target.prepare(self, 0, leaves, (None, None, partials, None))()
         return sum(partials)
 
     def reduce_tiles(
@@ -67,18 +68,16 @@ class Kernel:
         partials = torch.zeros(shape, dtype=torch.float64, device=self.variant.device)
         for i, reduced in enumerate(sweep.reductions):
             if identity := leaf.IDENTITY[reduced.operation]:
-                partials[i] = identity
-        memory = leaves.numbers, coefficients, totals, partials, None
-        self.variant.target.prepare(self, index, leaves.leaves, leaves.tiles, memory)()
+                partials[i].fill_(identity)
+        self.variant.target.prepare(self, index, leaves, (coefficients, totals, partials, None))()
         return partials
 
     def reduce(
         self, sweep: Sweep, leaves: Table, coefficients: Memory, totals: Tensor | None
     ) -> list[Tensor]:
         """Return each reduction of `sweep` over each leaf. No order depends on the threads."""
-        target, device = self.variant.target, self.variant.device
         partials = self.reduce_tiles(sweep, leaves, coefficients, totals)
-        offsets = target.upload(leaves.numbers[: leaves.leaves + 1], device)
+        offsets = uploads.uploaded_array(leaves.numbers[: leaves.leaves + 1], self.variant.device)
         return [
             torch.segment_reduce(  # its checks would wait for a GPU
                 row, operation, offsets=offsets, unsafe=True, initial=leaf.IDENTITY[operation]

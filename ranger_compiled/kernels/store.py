@@ -2,10 +2,11 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import sympy
 
-from ranger_compiled.kernels.variant import Generated, Variant
+from ranger_compiled.kernels.variant import Generated
 
 
 def _read_package() -> list[bytes]:
@@ -15,7 +16,7 @@ def _read_package() -> list[bytes]:
 _IMPORTED = _read_package()
 
 
-def _path(variant: Variant) -> Path | None:
+def _path(variant: Any) -> Path | None:
     """Name a file after everything that generating a kernel depends on. None means no caching."""
     from ranger_compiled.kernels import inductor
 
@@ -23,17 +24,17 @@ def _path(variant: Variant) -> Path | None:
     if _read_package() != _IMPORTED:
         return None
     target = type(variant.target).__name__, variant.target.hardware(variant.device)
-    key = variant._replace(rule=variant.rule.text, target=target), sympy.__version__  # type: ignore[arg-type]
+    key = variant._replace(rule=variant.rule.text, target=target), sympy.__version__
     return inductor.cache_path(b"".join([repr(key).encode(), *_IMPORTED]))
 
 
-def get(variant: Variant) -> Generated | None:
+def get(variant: Any) -> Generated | None:
     """Return what `put` was given, in any process."""
     path = _path(variant)
     return Generated(*json.loads(path.read_text())) if path and path.exists() else None
 
 
-def put(variant: Variant, generated: Generated) -> None:
+def put(variant: Any, generated: Generated) -> None:
     from ranger_compiled.kernels import inductor
 
     if path := _path(variant):

@@ -15,9 +15,6 @@ from ranger_compiled.kernels.variant import Variant
 
 FIXED_COLUMNS = "first_tile", "first_work", "size", "width", "span", "rows", "cohort", "given"
 
-# What starting a row and a leaf costs a CPU thread, in elements.
-_PER_ROW, _PER_LEAF = 16, 256
-
 
 class Geometry(NamedTuple):
     """How a leaf's memory is cut into tiles, which are numbered through all of a table's leaves."""
@@ -33,7 +30,9 @@ class Geometry(NamedTuple):
 def geometry(variant: Variant, size: int, width: int, rows: int) -> Geometry:
     span, runs = variant.target.span(variant, width), -(-size // width)
     tiles = -(-size // span) if variant.rows == "whole" else runs * -(-width // span)
-    return Geometry(size, width, span, rows, tiles, _PER_LEAF + _PER_ROW * runs + size)
+    return Geometry(
+        size, width, span, rows, tiles, variant.target.work(variant, size, width, tiles)
+    )
 
 
 def columns(variant: Variant) -> dict[str, int]:
@@ -78,7 +77,7 @@ class Table:
             self.write(name, column)
         self.write("first_tile", accumulate(tiles), start=1)
         self.write("first_work", accumulate(work), start=1)
-        self.tiles = self.numbers[self.leaves]
+        self.tiles, self.work = self.numbers[self.leaves], self.numbers[2 * self.leaves + 1]
         for i, column in enumerate(zip(*facts, strict=True), len(numbered) - len(facts[0])):
             struct.pack_into(f"{self.leaves}d", self.numbers, 8 * i * (self.leaves + 1), *column)
 

@@ -34,7 +34,6 @@ class Variant(NamedTuple):
     rows: Rows = "whole"
     long: bool = False  # measures rows in float64
     aligned: bool = False  # its addresses and widths allow wide loads
-    block: int = 0  # the elements that a GPU's block of threads takes at once
 
     @property
     def slots(self) -> dict[str, torch.dtype]:
@@ -63,8 +62,6 @@ class Variant(NamedTuple):
             words.append("long rows")
         if self.aligned:
             words.append("aligned")
-        if self.block:
-            words.append(f"blocks of {self.block}")
         return ", ".join(words)
 
 
@@ -98,6 +95,10 @@ class Target(ABC):
         """Return the elements in a tile, for rows or runs of `width`."""
 
     @abstractmethod
+    def work(self, variant: Variant, size: int, width: int, tiles: int) -> int:
+        """Return a leaf's share of what a launch divides: threads' time, or a GPU's scratch."""
+
+    @abstractmethod
     def hardware(self, device: torch.device) -> str:
         """Name what the code that is generated for `device` depends on."""
 
@@ -105,19 +106,11 @@ class Target(ABC):
     def generate(self, variant: Variant) -> Generated: ...
 
     @abstractmethod
-    def upload(self, numbers: array, device: torch.device) -> Tensor:
-        """Return `numbers` on `device`, without waiting for it."""
-
-    @abstractmethod
     def prepare(
-        self, kernel: Any, sweep: int, leaves: int, tiles: int, memory: tuple[Memory, ...]
+        self, kernel: Any, sweep: int, table: Any, memory: tuple[Memory, ...], usual: bool = False
     ) -> Launch:
-        """Return the call that runs a sweep. `memory` must outlive it.
+        """Return the call that runs a sweep. `table` and `memory` must outlive it.
 
-        That is the table, the coefficients, the totals, the partial results and the noise.
+        `memory` is the coefficients, the totals, the partial results and the noise. `usual` says
+        that every leaf is known to take a usual step.
         """
-
-
-def as_tensor(numbers: array) -> Tensor:
-    dtypes = {"q": torch.int64, "f": torch.float32, "d": torch.float64}
-    return torch.frombuffer(numbers, dtype=dtypes[numbers.typecode])

@@ -1,7 +1,6 @@
 """The optimizer that users hold."""
 
 import contextlib
-import copy
 import operator
 import warnings
 from collections import defaultdict
@@ -24,7 +23,7 @@ from ranger_compiled.optimizer import (
     slow,
     traced,
 )
-from ranger_compiled.runtime import engine, inputs, ledger, sharding
+from ranger_compiled.runtime import capture, engine, inputs, ledger, sharding
 from ranger_compiled.runtime.live import Live
 
 if TYPE_CHECKING:
@@ -65,6 +64,7 @@ class Ranger(torch.optim.Optimizer):
         state_dtype: `torch.bfloat16`, or its name, halves the state. It is rounded stochastically.
         seed: seeds that rounding.
         compile: None compiles if it can and warns if not, True raises if not, False is eager.
+        capturable: keep the counts on the GPU, so that a CUDA graph can record the step.
         rule: the equations to run, such as an edit of `spec.RANGER`.
         **rule_options: values for the options that the rule has added.
     """
@@ -90,16 +90,19 @@ class Ranger(torch.optim.Optimizer):
         state_dtype: torch.dtype | None = _DEFAULT["state_dtype"],
         seed: int = _DEFAULT["seed"],
         compile: bool | None = None,
+        capturable: bool = False,
         rule: Rule = spec.RANGER,
         **rule_options: float | bool | Tensor,
     ) -> None:
         given = {name: value for name, value in locals().items() if name in _DEFAULT}
         if compile not in (None, True, False):
             raise ValueError(f"compile must be None, True or False, but is {compile!r}")
+        if capturable not in (True, False):
+            raise ValueError(f"capturable must be True or False, but is {capturable!r}")
         defaults = options.group_of(rule, options.parse(rule, given | rule_options))
         if max_grad_norm is not None:
             defaults[clipping.KEY] = options.max_grad_norm(max_grad_norm)
-        self._start(rule, None if compile is None else bool(compile))
+        self._start(rule, None if compile is None else bool(compile), bool(capturable))
         super().__init__(params, defaults | checkpoint.marks(rule))
         self.state = _States(dict)
         self._follow_clipping(clipping.threshold(self.param_groups))
@@ -108,6 +111,7 @@ class Ranger(torch.optim.Optimizer):
         self,
         rule: Rule,
         compile: bool | None,
+        capturable: bool,
         reaches: Any = None,
         clipped: engine.Clipped | None = None,
     ) -> None:
@@ -116,7 +120,7 @@ class Ranger(torch.optim.Optimizer):
             grad_norm=torch.tensor(torch.nan, dtype=torch.float64, device="cpu"),
             skipped_steps=torch.tensor(0, device="cpu"),
         )
-        self._engine = engine.Engine(rule, compile, reaches, self._clipped)
+        self._engine = engine.Engine(rule, compile, capturable, reaches, self._clipped)
         self._traced = traced.register(self)
         self._showing_slow_weights = False
         self._readers: list[options.Reader] = []  # one for each group
@@ -142,12 +146,12 @@ class Ranger(torch.optim.Optimizer):
     @property
     def grad_norm(self) -> Tensor:
         """The gradients' norm before clipping, at the last step with `max_grad_norm`, or NaN."""
-        return self._clipped.grad_norm
+        return self._clipped.grad_norm.clone()
 
     @property
     def skipped_steps(self) -> Tensor:
         """How many steps `max_grad_norm` has skipped, since this optimizer was made."""
-        return self._clipped.skipped_steps
+        return self._clipped.skipped_steps.clone()
 
     def _ledger(self) -> ledger.Ledger:
         return self._engine.ledger(self.param_groups, self.state)
@@ -161,18 +165,26 @@ class Ranger(torch.optim.Optimizer):
             if max_grad_norm:
                 clipping.refuse_inside_zero()
                 self._shapes.check(rule, self.param_groups)
+            old = self._engine
+            old.hand_back(self.param_groups, self.state)
             reaches = self._ledger().entries
-            self._engine = engine.Engine(rule, self._engine.compile, reaches, self._clipped)
+            self._engine = engine.Engine(rule, old.compile, old.capturable, reaches, self._clipped)
 
     def __getstate__(self) -> dict[str, Any]:
-        reaches = {key: ledger.on_host(x) for key, x in self._ledger().entries.items()}
-        ours = {"compile": self._engine.compile, "rule": self.rule, "reaches": reaches}
-        return {**super().__getstate__(), **ours, "clipped": copy.copy(self._clipped)}
+        return super().__getstate__() | {
+            "state": _States(dict, self.state | self._engine.with_ints(self.state)),
+            "rule": self.rule,
+            "compile": self._engine.compile,
+            "capturable": self._engine.capturable,
+            "reaches": {key: ledger.on_host(x) for key, x in self._ledger().entries.items()},
+            "clipped": engine.Clipped(self.grad_norm, self.skipped_steps),
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "compile" in state:  # absent when `load_state_dict` calls this
             rule, compile = state.pop("rule", spec.RANGER), state.pop("compile")
-            self._start(rule, compile, state.pop("reaches", None), state.pop("clipped", None))
+            kept = state.pop("reaches", None), state.pop("clipped", None)
+            self._start(rule, compile, state.pop("capturable", False), *kept)
         super().__setstate__({**state, "state": _States(dict, state["state"])})
         del self.defaults["differentiable"]
 
@@ -246,7 +258,10 @@ class Ranger(torch.optim.Optimizer):
         self._refuse_in_slow_weights("step")
         if self._placeholders:
             self._drop_placeholders()
-        engine.refuse_capture()
+        if not self._engine.capturable:
+            capture.refuse(capture.NOT_CAPTURABLE)
+        elif from_graph is None and capture.is_capturing():
+            self._refuse_host_tensors()
         if len(self._readers) != len(groups):
             self._readers = [options.Reader(self.rule) for _ in groups]
         everyone, owners, settings, max_grad_norm = [], [], [], None
@@ -284,6 +299,7 @@ class Ranger(torch.optim.Optimizer):
         states: list[Any] = list(held.values() if in_order else map(held.get, keys))
         new = {}
         if not all(states):
+            capture.refuse(capture.NOT_WARM)
             self._shapes.check(self._engine.rule, groups)
             lacking = [i for i, state in enumerate(states) if not state]
             state_dtypes = [settings[owners[i]].state_dtype for i in lacking]
@@ -301,6 +317,10 @@ class Ranger(torch.optim.Optimizer):
         if not in_order and len(keys) == len(everyone) == len(held):
             with interrupts.held():
                 held.update({key: held.pop(key) for key in keys})
+
+    def _refuse_host_tensors(self) -> None:
+        if any(options.has_host_tensor(self.rule, group) for group in self.param_groups):
+            capture.refuse(capture.OPTION_ON_HOST)
 
     def _drop_placeholders(self) -> None:
         """Forget the state that `state_dict` made up, since the parameters may have changed."""

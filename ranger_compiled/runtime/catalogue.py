@@ -7,7 +7,7 @@ from typing import Any
 from ranger_compiled import private
 from ranger_compiled.functional.leaf import State
 from ranger_compiled.ir import Rule
-from ranger_compiled.runtime import inputs, layout
+from ranger_compiled.runtime import capture, inputs, layout
 from ranger_compiled.runtime.layout import Layout, Staging
 from ranger_compiled.runtime.live import ABSENT, Live
 
@@ -44,6 +44,8 @@ class Catalogue:
         inputs.check_param(rule, whole, options)
         inputs.check_state(rule, live.states[i], whole, label)
         state = inputs.fitted(rule, live.states[i], whole, options)
+        if any(x is not live.states[i].get(name) for name, x in state.items()):
+            capture.refuse(capture.NOT_WARM)
         tensors = live.tensors(i, self._slots, state)
         of_elements = {
             slot: x

@@ -4,7 +4,7 @@ import functools
 import itertools
 from array import array
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,15 +12,10 @@ from torch import Tensor
 
 from ranger_compiled.functional import schedule
 from ranger_compiled.ir import Rule
+from ranger_compiled.kernels.uploads import uploaded
 from ranger_compiled.options import Options
 
 Key = tuple[int, int]  # a cohort's count before the step, and its group
-
-
-def uploaded(numbers: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Return `numbers` on `device`, without waiting for it."""
-    on_host = torch.tensor(numbers, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
-    return on_host.to(device, non_blocking=device.type == "cuda")
 
 
 @dataclass(slots=True)
@@ -29,6 +24,7 @@ class Cohorts:
     of_leaves: list[int]
     coefficients: Any  # a row for each cohort: tuples, or a tensor if an option is on a device
     usual: bool  # every leaf is known to take a usual step
+    _converted: dict[Any, Tensor] = field(default_factory=dict)
 
     def clip(self, numbers: list[float]) -> None:
         """Fill in the coefficients that the gradients' norm decides."""
@@ -41,7 +37,10 @@ class Cohorts:
     def packed(self, typecode: str, device: torch.device) -> array | Tensor:
         """Return the coefficients as a kernel takes them."""
         if isinstance(self.coefficients, Tensor):
-            return self.coefficients.to(device, torch.float64 if typecode == "d" else torch.float32)
+            key = device, torch.float64 if typecode == "d" else torch.float32
+            if key not in self._converted:
+                self._converted[key] = self.coefficients.to(*key)
+            return self._converted[key]
         if len(self.coefficients) == 1:
             return array(typecode, self.coefficients[0])
         return array(typecode, list(itertools.chain.from_iterable(self.coefficients)))
@@ -70,13 +69,13 @@ class Scheduler:
         keys = list(numbers)
         if device:
             t = uploaded([count + 1 for count, _ in keys], torch.int64, device)
-            on_device = self.on_device(t, [group for _, group in keys], options)
+            on_device = self._on_device(t, [group for _, group in keys], options)
             return Cohorts(keys, of_leaves, on_device, usual=False)
         rows = [self._coefficients(count + 1, options[group]) for count, group in keys]
         return Cohorts(keys, of_leaves, rows, not any(row[i] for i in self._rare for row in rows))
 
     @torch.no_grad()
-    def on_device(self, t: Tensor, groups: list[int], options: list[Options]) -> Tensor:
+    def _on_device(self, t: Tensor, groups: list[int], options: list[Options]) -> Tensor:
         """Return the coefficients of the steps `t`, without waiting for their device."""
         runs = Counter(groups)
         rows = [

@@ -28,7 +28,6 @@ class Context:
         self.rule, self.plan, self.columns, self.cohorts = rule, plan, columns, cohorts
         self.totals: dict[str, Tensor] = {}
         self.row_results: dict[int, leaf.Values] = {i: {} for i in plan.given}
-        self.is_skipped: Tensor | None = None  # where only the device knows
         self._by_cohort: dict[Any, tuple[tuple[int | None, ...] | None, leaf.Values]] = {}
 
     def tensors(self, i: int) -> dict[str, Tensor]:

@@ -1,5 +1,6 @@
 """One optimizer's engine: the order of things in a step."""
 
+import contextlib
 import operator
 import warnings
 from collections import deque
@@ -11,11 +12,11 @@ import torch
 from torch import Tensor
 
 from ranger_compiled import interrupts, private
-from ranger_compiled.functional import schedule
-from ranger_compiled.ir import Rule, lower, reach
-from ranger_compiled.kernels import cache
+from ranger_compiled.ir import Rule, lower
+from ranger_compiled.kernels import cache, uploads
+from ranger_compiled.kernels.device_schedule import DeviceSchedule, Scheduling
 from ranger_compiled.kernels.variant import Launch
-from ranger_compiled.runtime import inputs, layout, norm, sweeps
+from ranger_compiled.runtime import capture, inputs, layout, norm, sweeps
 from ranger_compiled.runtime.cohorts import Cohorts, Scheduler
 from ranger_compiled.runtime.context import Context
 from ranger_compiled.runtime.counts import DeviceCounts
@@ -25,6 +26,9 @@ from ranger_compiled.runtime.memory import Columns
 from ranger_compiled.runtime.plan import Plan
 from ranger_compiled.runtime.tracker import Tracker
 
+_DEVICE = operator.attrgetter("device")
+_RESERVE = 1 << 13  # bytes for each parameter and group: enough for dozens of captures
+
 
 class EagerFallbackWarning(UserWarning):
     """Ranger could not compile its kernels, and runs the same step eagerly."""
@@ -32,7 +36,7 @@ class EagerFallbackWarning(UserWarning):
 
 @dataclass
 class Clipped:
-    """What clipping has found. These tensors are replaced, and never edited."""
+    """What clipping has found. A GPU updates these tensors in place."""
 
     grad_norm: Tensor
     skipped_steps: Tensor
@@ -41,8 +45,11 @@ class Clipped:
 class Engine:
     """Steps live leaves in place. Addresses are read at each step, so tensors may be replaced."""
 
-    def __init__(self, rule: Rule, compile: bool | None, reaches: Any, clipped: Clipped) -> None:
-        self.rule, self.compile, self.clipped = rule, compile, clipped
+    def __init__(
+        self, rule: Rule, compile: bool | None, capturable: bool, reaches: Any, clipped: Clipped
+    ) -> None:
+        self.rule, self.compile, self.capturable, self.clipped = rule, compile, capturable, clipped
+        self._reserve: uploads.Reserve | None = None
         self.tracker, self._scheduler = Tracker(rule, compile), Scheduler(rule)
         self._counts: list[int] = []  # those that the last step wrote
         self._warned = False
@@ -54,23 +61,39 @@ class Engine:
         self._on_device: DeviceCounts | None = None
 
     def ledger(self, groups: list[dict[str, Any]], states: dict[Any, Any]) -> Ledger:
-        """Return the reaches. It waits for a GPU that has the counts, and makes them ints again."""
+        """Return the reaches. It waits for a GPU that has them."""
+        if not self._on_device:
+            return self._ledger
+        ledger = Ledger(self.rule, self._ledger.entries)
+        self._on_device.report(groups, states, ledger)
+        return ledger
+
+    def with_ints(self, states: dict[Any, Any]) -> dict[Any, Any]:
+        """Return a copy of each state whose count is on a GPU, with an int in its place."""
+        return self._on_device.with_ints(states) if self._on_device else {}
+
+    def hand_back(self, groups: list[dict[str, Any]], states: dict[Any, Any]) -> None:
+        """Bring the counts and the reaches to the host."""
         if self._on_device:
-            self._on_device.hand_back(groups, states, self._ledger)
+            capture.refuse(capture.NOT_WARM)
+            self._ledger = self.ledger(groups, states)
+            for key, state in self.with_ints(states).items():
+                states[key]["step"] = state["step"]
             self._on_device = None
-        return self._ledger
 
     def step(self, live: Live, max_grad_norm: float | None) -> None:
         """Apply one step. Whatever can be refused is refused before anything is written."""
         columns = None
-        if max_grad_norm:
+        if max_grad_norm or self.capturable or any(map(_DEVICE, live.options)):
             target = cache.TARGETS.get(live.params[0].device.type)
             if target and target.runs_behind:
                 columns = self.tracker.follow(live, usual=False)
-                if self.tracker.plan.runs_behind:
-                    self._step_on_device(live, columns, max_grad_norm)
+                if schedule := self._device_schedule():
+                    self._step_on_device(live, columns, schedule, max_grad_norm)
                     return
-            self.ledger(live.param_groups, live.all_states)
+            capture.refuse(capture.NOT_ON_ONE_GPU)
+        if self._on_device:
+            self.hand_back(live.param_groups, live.all_states)
 
         counts: list[Any] = [state.get("step") for state in live.states]
         in_tensors: dict[int, Tensor] = {}
@@ -101,7 +124,7 @@ class Engine:
                 kernel = batch.kernel
                 batch.point(addresses, cohorts.of_leaves)
                 packed.append(cohorts.packed(kernel.typecode, kernel.variant.device))
-                launches.append(kernel.prepare_update(batch.table, packed[-1], None))
+                launches.append(kernel.prepare_update(batch.table, packed[-1], None, cohorts.usual))
             work = chain(map(Launch.__call__, launches), counting)
             if plan.launches_in_c and not in_tensors:
                 deque(work, maxlen=0)  # no Python runs in this, so no signal handler can
@@ -118,7 +141,7 @@ class Engine:
 
     def _clip(self, columns: Columns, cohorts: Cohorts, max_grad_norm: float) -> bool:
         """Complete the coefficients, and say whether the step is to be taken."""
-        squares = norm.squares_on_host(self.rule, self.tracker, columns["grad"], cohorts)
+        squares = norm.squares_on_host(self.rule, self.tracker, columns["grad"], cohorts.of_leaves)
         grad_norm, *numbers = lower.clip(squares, max_grad_norm)
         self.clipped.grad_norm = torch.scalar_tensor(grad_norm, dtype=torch.float64, device="cpu")
         if is_skipped := numbers[-1]:
@@ -126,39 +149,60 @@ class Engine:
         cohorts.clip(numbers)
         return not is_skipped
 
-    @torch.no_grad()
-    def _step_on_device(self, live: Live, columns: Columns, max_grad_norm: float) -> None:
-        """Clip and step, where the host may not learn whether the step is skipped."""
-        if not self._on_device or not self._on_device.can_take(live):
-            self.ledger(live.param_groups, live.all_states)
-            self._on_device = DeviceCounts(live)
-        counts, reaches = self._on_device.read(live, self._ledger)
-        rows = self._scheduler.on_device(counts + 1, live.groups, live.options)
-        cohorts = Cohorts([], list(range(len(counts))), rows, usual=False)
-        squares = norm.squares(self.rule, self.tracker, columns["grad"], cohorts)
-        cohorts.coefficients, grad_norm, is_skipped = schedule.clipped(rows, squares, max_grad_norm)
-        if self._ledger.is_on:
-            advanced = self._ledger.advance_tensor(reaches, cohorts, live)
-            reaches = torch.where(is_skipped, reaches, advanced)
-            cohorts.coefficients[:, -len(reach.LIMITS) :].masked_fill_(is_skipped, 0)
+    def _device_schedule(self) -> DeviceSchedule | None:
+        """Return the kernel that counts the steps, if every leaf has a kernel on a GPU."""
+        plan = self.tracker.plan
+        if not plan.runs_behind:
+            return None
+        first = plan.layouts[0].variant
+        try:
+            return cache.schedule(Scheduling(self.rule, first.target, first.device))
+        except cache.CompileError as error:
+            if self.compile:
+                raise
+            self._warn(f"{layout.FAILED} ({error})")
+            return None
 
-        context = Context(self.rule, self.tracker.plan, columns, cohorts)
-        context.is_skipped = is_skipped
-        skipped_steps = self.clipped.skipped_steps.to(is_skipped.device, non_blocking=True)
-        private.increment_version(live.wholes)
-        with interrupts.held():
-            sweeps.run(context, self.tracker.addresses, self.tracker.staging)
-            self._on_device.write(counts + ~is_skipped, reaches)
-            self.clipped.grad_norm = grad_norm
-            self.clipped.skipped_steps = skipped_steps + is_skipped
+    @torch.no_grad()
+    def _step_on_device(
+        self, live: Live, columns: Columns, schedule: DeviceSchedule, max_grad_norm: float | None
+    ) -> None:
+        """Step without learning the counts, the options that are tensors, or the norm."""
+        counts, tracker, clipped = self._on_device, self.tracker, self.clipped
+        if not counts or not counts.take(live, self._ledger):
+            self.hand_back(live.param_groups, live.all_states)
+            counts = self._on_device = DeviceCounts(live, clipped.grad_norm, clipped.skipped_steps)
+            counts.take(live, self._ledger)
+            self._reserve = uploads.Reserve(counts.device) if self.capturable else None
+        if len(tracker.plan.devices) > 1:
+            capture.refuse(capture.NOT_ON_ONE_GPU)
+        is_captured = self._reserve and uploads.is_capturing()
+        if self._reserve and not is_captured:
+            self._reserve.refill(_RESERVE * (counts.size + len(live.options)))
+
+        with self._reserve.in_use() if self._reserve and is_captured else contextlib.nullcontext():
+            of_leaves, squares = list(range(len(live.params))), None
+            if max_grad_norm:
+                squares = norm.squares(self.rule, tracker, columns["grad"], of_leaves)
+            private.increment_version(live.wholes)
+            with interrupts.held():
+                leaves = live.positions, live.groups, live.options
+                rows = schedule.run(counts.progress, *leaves, max_grad_norm, squares)
+                cohorts = Cohorts([], of_leaves, rows, usual=False)
+                context = Context(self.rule, tracker.plan, columns, cohorts)
+                sweeps.run(context, tracker.addresses, tracker.staging)
+                clipped.grad_norm, clipped.skipped_steps = counts.grad_norm, counts.skipped_steps
 
     def _warn_of_failure(self, plan: Plan) -> None:
         for reason in (plan.layouts[i].eager for i in plan.eager):
             if reason.startswith(layout.FAILED):
-                message = f"Ranger will step eagerly, which is slower, since {reason}"
-                warnings.warn(message, EagerFallbackWarning, stacklevel=2)
-                self._warned = True
-                return
+                self._warn(reason)
+
+    def _warn(self, reason: str) -> None:
+        if not self._warned:
+            message = f"Ranger will step eagerly, which is slower, since {reason}"
+            warnings.warn(message, EagerFallbackWarning, stacklevel=3)
+            self._warned = True
 
 
 def _checked(counts: list[Any], live: Live) -> list[int]:
@@ -166,12 +210,3 @@ def _checked(counts: list[Any], live: Live) -> list[int]:
         x if type(x) is int and x >= 0 else inputs.count(x, live.label(i))
         for i, x in enumerate(counts)
     ]
-
-
-def refuse_capture() -> None:
-    """A CUDA graph would freeze the step counts, because they advance on the host."""
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-        raise RuntimeError(
-            "Ranger's step cannot be captured in a CUDA graph: each replay would repeat this one "
-            "step. Capture the forward and backward passes, and call step() after each replay."
-        )

@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ranger_compiled.functional import leaf, overwritten
+from ranger_compiled.functional import leaf, overwritten, precision
 from ranger_compiled.ir import Rule, reach
+from ranger_compiled.kernels.uploads import uploaded
 from ranger_compiled.runtime import inputs, sharding
-from ranger_compiled.runtime.cohorts import Cohorts, Key, uploaded
+from ranger_compiled.runtime.cohorts import Cohorts, Key
 from ranger_compiled.runtime.live import Live
 
 Entry = Any  # the fields of a `Reach`: a tuple, or a tensor while an option is on a device
@@ -25,7 +26,6 @@ Members = list[tuple[Tensor, leaf.State]]
 _START = tuple(reach.Reach())
 _LIMITS = len(reach.LIMITS)
 _NO_LIMITS = (0.0,) * _LIMITS
-_ROUNDING = {None: 1 + 2**-20, torch.bfloat16: 1 + 2**-7}  # by `state_dtype`
 _remembered = functools.lru_cache(1024)(reach.advance.on_floats)  # as for the coefficients
 
 
@@ -127,7 +127,7 @@ class Ledger:
                 if type(before := self.entries.get(key)) is not tuple:
                     before = on_host(self.before(key, live))
                 count, group = key
-                rounding = _ROUNDING[live.options[group].state_dtype]
+                rounding = precision.ROUNDING[live.options[group].state_dtype]
                 after = advance(*before, rounding, *self._read(rows[i]))
                 afters[count + 1, group] = after
                 rows[i] += before[:_LIMITS] if rows[i][self._sync] else _NO_LIMITS
@@ -153,18 +153,13 @@ class Ledger:
             self._survey(live)
         return self.entries[key]
 
-    def _advance_on_device(self, cohorts: Cohorts, live: Live) -> dict[Key, Entry]:
-        keys, device = cohorts.keys, cohorts.coefficients.device
-        before = torch.stack([_on_device(self.before(key, live), device) for key in keys])
-        entries = self.advance_tensor(before, cohorts, live)
-        return {(x + 1, group): y for (x, group), y in zip(keys, entries.unbind(), strict=True)}
-
     @torch.no_grad()
-    def advance_tensor(self, before: Tensor, cohorts: Cohorts, live: Live) -> Tensor:
-        """Add the limits to coefficients that are on a device, and return the next reaches."""
-        rows = cohorts.coefficients
-        rounding = rows.new_full((), max(_ROUNDING[x.state_dtype] for x in live.options))
+    def _advance_on_device(self, cohorts: Cohorts, live: Live) -> dict[Key, Entry]:
+        keys, rows = cohorts.keys, cohorts.coefficients
+        before = torch.stack([_on_device(self.before(key, live), rows.device) for key in keys])
+        rounding = rows.new_full((), max(precision.ROUNDING[x.state_dtype] for x in live.options))
         after = reach.advance.on_tensors(*before.unbind(1), rounding, *self._read(rows.unbind(1)))
         limits = torch.where(rows[:, self._sync, None] != 0, before[:, :_LIMITS], 0)
         cohorts.coefficients = torch.cat([rows, limits], dim=1)
-        return torch.stack(after, dim=1).nan_to_num(reach.UNBOUNDED)
+        entries = torch.stack(after, dim=1).nan_to_num(reach.UNBOUNDED)
+        return {(x + 1, group): y for (x, group), y in zip(keys, entries.unbind(), strict=True)}

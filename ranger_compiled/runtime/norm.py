@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ranger_compiled.functional import leaf, precision
 from ranger_compiled.ir import Rule
+from ranger_compiled.kernels.uploads import uploaded
 from ranger_compiled.runtime import blocks, sharding
-from ranger_compiled.runtime.cohorts import Cohorts, uploaded
 from ranger_compiled.runtime.plan import Batch
 from ranger_compiled.runtime.tracker import Tracker
 
@@ -19,19 +19,19 @@ Groups = tuple[Any, ...]  # the process groups among which a parameter is split
 _SMALL = 1 << 12  # elements, up to which a copy is quicker than ops of its own
 
 
-def squares_on_host(rule: Rule, tracker: Tracker, grads: list[Tensor], cohorts: Cohorts) -> float:
+def squares_on_host(rule: Rule, tracker: Tracker, grads: list[Tensor], cohorts: list[int]) -> float:
     """Return the sum as a number. Ops on tensors would add a third to a small model's step."""
     plan, total = tracker.plan, 0.0
     if plan.eager or tracker.staging or not plan.launches_in_c or any(plan.splits):
         return squares(rule, tracker, grads, cohorts).item()
     for batch in plan.batches:
-        batch.point(tracker.addresses, cohorts.of_leaves)
+        batch.point(tracker.addresses, cohorts)
         total += batch.kernel.squares_on_host(batch.table)
     return total if math.isfinite(total) else squares(rule, tracker, grads, cohorts).item()
 
 
 @torch.no_grad()
-def squares(rule: Rule, tracker: Tracker, grads: list[Tensor], cohorts: Cohorts) -> Tensor:
+def squares(rule: Rule, tracker: Tracker, grads: list[Tensor], cohorts: list[int]) -> Tensor:
     """Return the sum, without waiting for it. Only `grads` are read."""
     plan, addresses, copies = tracker.plan, tracker.addresses, []
     for i, how in tracker.staging.items():
@@ -43,8 +43,8 @@ def squares(rule: Rule, tracker: Tracker, grads: list[Tensor], cohorts: Cohorts)
 
     parts: dict[Groups, list[Tensor]] = defaultdict(list)
     for batch in plan.batches:
-        batch.point(addresses, cohorts.of_leaves)
-        for groups, part in _by_kernel(batch, cohorts):
+        batch.point(addresses, cohorts)
+        for groups, part in _by_kernel(batch):
             if batch.kernel.variant.target.runs_behind or part.isfinite():
                 parts[groups].append(part)
             else:  # it may have overflowed, as a CPU kernel sums in the working dtype
@@ -68,9 +68,9 @@ def _added(numbers: list[Tensor], device: torch.device) -> Tensor:
     return torch.stack([x.to(dtype).to(device) for x in numbers]).sum()
 
 
-def _by_kernel(batch: Batch, cohorts: Cohorts) -> Iterator[tuple[Groups, Tensor]]:
+def _by_kernel(batch: Batch) -> Iterator[tuple[Groups, Tensor]]:
     kernel, device = batch.kernel, batch.kernel.variant.device
-    arguments = kernel.sweeps[0], batch.table, cohorts.packed(kernel.typecode, device), None
+    arguments = kernel.sweeps[0], batch.table, None, None
     if len(batch.by_split) == 1:
         yield next(iter(batch.by_split)), kernel.reduce_tiles(*arguments).sum()
         return

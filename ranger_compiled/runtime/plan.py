@@ -81,7 +81,11 @@ class Plan:
     def eager_by_split(self) -> dict[Any, list[int]]:
         return _by_split((i, self.layouts[i]) for i in self.eager)
 
-    @property
+    @functools.cached_property
+    def devices(self) -> set[Any]:
+        return {x.kernel.variant.device for x in self.batches}
+
+    @functools.cached_property
     def runs_behind(self) -> bool:
         """Whether every leaf has a kernel on a GPU."""
         return not self.eager and all(x.kernel.variant.target.runs_behind for x in self.batches)

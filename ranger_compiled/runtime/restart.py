@@ -17,7 +17,7 @@ def is_suspect(tensors: leaf.Tensors, limits: leaf.Values) -> bool:
     param = tensors["param"]
     if not param.numel() or not (isinstance(steps, Tensor) or steps):
         return False
-    if not param.is_cpu:
+    if not param.is_cpu or isinstance(steps, Tensor):
         return True
     low, high = (overwritten.weights(tensors) - tensors["slow_buffer"]).aminmax()
     return not -fixed <= low.item() <= high.item() <= fixed

@@ -5,9 +5,10 @@ from torch import Tensor
 
 from ranger_compiled import private
 from ranger_compiled.functional import leaf, precision
+from ranger_compiled.ir import clipping
+from ranger_compiled.kernels.uploads import uploaded
 from ranger_compiled.kernels.variant import Memory
 from ranger_compiled.runtime import eager, restart, sharding
-from ranger_compiled.runtime.cohorts import uploaded
 from ranger_compiled.runtime.context import Context
 from ranger_compiled.runtime.layout import Staging
 from ranger_compiled.runtime.plan import Batch
@@ -39,7 +40,8 @@ def run(context: Context, addresses: dict[str, list[int]], staging: dict[int, St
 
     for batch in plan.batches:
         given = _give_row_values(context, batch, -1)
-        batch.kernel.update(batch.table, _coefficients(context, batch), _totals(context, batch))
+        known = _coefficients(context, batch), _totals(context, batch)
+        batch.kernel.prepare_update(batch.table, *known, context.cohorts.usual)()
         del given
     if plan.eager:
         eager.update(context)
@@ -47,8 +49,9 @@ def run(context: Context, addresses: dict[str, list[int]], staging: dict[int, St
         if slot != "grad":
             columns[slot][i].copy_(copy)
     for slot, values in singles.items():
-        if context.is_skipped is not None:
-            values = torch.where(context.is_skipped, context.totals[program.symbols[slot]], values)
+        if program.norm and isinstance(rows := context.cohorts.coefficients, Tensor):
+            is_skipped = rows[0, program.coefficients.index(clipping.skipped.name)] != 0
+            values = torch.where(is_skipped, context.totals[program.symbols[slot]], values)
         private.copy_each(columns[slot], values.unbind())
 
 

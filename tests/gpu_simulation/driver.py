@@ -56,7 +56,12 @@ class _Launcher:
         launches.append(Launch(self.name, grid, self.warps, self.ptx))
         reverse = _Launcher.launch_count % 2 == 1
         _Launcher.launch_count += 1
-        self.program.run(grid, words + scratch_pointers, reverse)
+        submit(lambda: self.program.run(grid, words + scratch_pointers, reverse), arguments)
+
+
+def submit(run, arguments) -> None:
+    """Run a launch. A graph that is being captured takes this function's place."""
+    run()
 
 
 def _words(type: str | tuple, value) -> list[int]:

@@ -2,13 +2,17 @@
 
 import torch
 
+from ranger_compiled.kernels import cache
 from ranger_compiled.kernels.triton import Triton
-from ranger_compiled.kernels.variant import as_tensor
+from tests.gpu_simulation import driver
 
 
 class Simulated(Triton):
     def gpu(self, device):
         return torch.device("cuda", 0)
 
-    def upload(self, numbers, device):
-        return as_tensor(numbers).clone()
+
+def install(arch):
+    """Step CPU tensors with the kernels for sm_<arch>, for the rest of this process."""
+    driver.install(arch)
+    cache.TARGETS["cpu"] = Simulated()

@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from ranger_compiled import Ranger
-from ranger_compiled.ir import spec
+from ranger_compiled.kernels import triton
 from tests import rules
 from tests.gpu_simulation import driver
 from tests.training import assert_same, joined, parameters, snapshot, train
 
 pytestmark = pytest.mark.simulated
-BLOCKS = {128: 40, 256: 600, 1024: 2504}  # a width for each
+WIDTHS = 40, 600, 2504  # one for each height of tile
 
 
 def laid_out(rows, width, dtype):
@@ -40,13 +40,12 @@ def compare(make, steps=7, tolerance=1e-5, **options):
 
 
 @pytest.mark.parametrize(
-    ("rows", "block", "aligned"),
-    list(itertools.product(["whole", "runs", "pairs", "columns"], BLOCKS, [True, False])),
+    ("rows", "width", "aligned"),
+    list(itertools.product(["whole", "runs", "pairs", "columns"], WIDTHS, [True, False])),
 )
-def test_each_layout_block_and_alignment(rows, block, aligned):
-    (variant,) = compare(lambda: laid_out(rows, BLOCKS[block] + 2 * (not aligned), torch.float32))
+def test_each_layout_width_and_alignment(rows, width, aligned):
+    (variant,) = compare(lambda: laid_out(rows, width + 2 * (not aligned), torch.float32))
     assert rows in variant
-    assert f"blocks of {block}" in variant
     assert ("aligned" in variant) == aligned
 
 
@@ -67,16 +66,21 @@ def test_each_kind_of_rule(name, rows):
     compare(lambda: laid_out(rows, 600, torch.float32), tolerance=1e-4, rule=rules.ALL[name])
 
 
-def test_one_launch_steps_leaves_of_many_widths_and_more_tiles_than_one_axis_holds():
-    shapes = [(5, 3), (0, 5), (66000, 2), (2, 127)]
-    assert len(compare(lambda: parameters(shapes), steps=1)) == 1
-    assert driver.launches[-1].grid == (1, 33004, 2)
+def test_one_launch_steps_leaves_of_all_widths_and_more_tiles_than_one_axis_holds(monkeypatch):
+    monkeypatch.setattr(triton, "_TALLEST_GRID", 7)
+    shapes = [(5, 3), (0, 5), (130, 2), (9, 129), (2, 1025), (4099,)]
+    assert len(compare(lambda: parameters(shapes))) == 1
+    assert driver.launches[-1].grid == (1, 7, 2)
 
 
-def test_aligned_rows_get_wide_loads_and_stores():
-    compare(lambda: laid_out("whole", 2504, torch.float32), rule=spec.RANGER)
-    stores = re.findall(r"st\.global\S*", driver.launches[-1].ptx)
-    assert sum("v4" in x for x in stores) == 7  # four on a sync, and three on a usual step
+@pytest.mark.parametrize("rows", ["whole", "runs", "columns"])
+def test_aligned_rows_get_wide_stores_and_usual_steps_their_own_kernel(rows):
+    optimizer = Ranger(laid_out(rows, 2504, torch.float32), compile=True)
+    for steps, wanted in (6, 4 + 3), (1, 3):
+        train(optimizer, steps)
+        stores = re.findall(r"st\.global\S*", driver.launches[-1].ptx)
+        assert sum("v4" in x for x in stores) >= 2 * wanted  # each thread has eight elements
+    assert sum("v4" in x for x in stores) == 2 * 3
 
 
 def test_a_gradient_that_moves_to_an_unaligned_address_changes_kernel():

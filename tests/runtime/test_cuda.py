@@ -73,13 +73,17 @@ def test_one_optimizer_holds_cpu_and_gpu_parameters(compile):
     assert_same(mixed, snapshot(train(Ranger(parameters(), compile=False), 13)) * 2, tolerance=1e-5)
 
 
-@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
-@pytest.mark.parametrize("steps", [0, 1])
-def test_a_capture_is_refused(compile, steps):
-    optimizer = train(Ranger(parameters(device="cuda"), compile=compile), steps)
-    set_gradients(optimizer, 0)
-    with pytest.raises(RuntimeError, match="captured"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+@pytest.mark.parametrize("options", [{}, {"max_grad_norm": 1.0}], ids=len)
+def test_uploads_neither_wait_nor_pin_memory(options):
+    optimizer = train(Ranger(parameters([(8,)] * 1500, "cuda"), compile=True, **options), 3)
+    torch.cuda.synchronize()
+    before = torch.cuda.host_memory_stats()
+    torch.cuda._sleep(2_000_000_000)
+    (slept := torch.cuda.Event()).record()
+    for _ in range(7):
         optimizer.step()
+    assert not slept.query()
+    assert torch.cuda.host_memory_stats() == before
 
 
 @pytest.mark.parametrize("lr", [lambda: 0.1, lr_on_gpu], ids=["float", "tensor"])

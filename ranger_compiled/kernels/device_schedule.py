@@ -1,0 +1,207 @@
+"""One launch that does on a GPU what the host does before a step, for each live leaf.
+
+It works out the coefficients, clipping's too, and advances the count and the reach.
+"""
+
+import functools
+import math
+import struct
+from array import array
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ranger_compiled import options
+from ranger_compiled.functional import precision, schedule
+from ranger_compiled.ir import Rule, clipping, lower, reach
+from ranger_compiled.kernels import table, triton_shell, uploads
+from ranger_compiled.kernels.routines import Array, Routine
+from ranger_compiled.kernels.triton import OPTIONS
+from ranger_compiled.kernels.variant import Generated
+from ranger_compiled.options import Options
+
+# A group's entry in the table has its numbers, then a size for each, then its seed. Where a size
+# is not 0, the number is the address of a float of that many bytes.
+_SHELL = """
+
+@triton.jit(do_not_specialize=["leaves"])
+def schedule_leaves(
+    leaves, table, counts, reaches, grad_norm, skipped_steps, squares, numbers, coefficients
+):
+    leaf = tl.program_id(0)
+    position, group = tl.load(table + leaf), tl.load(table + leaves + leaf)
+    entry = table + 2 * leaves + (2 * {length} + 1) * group
+    i = tl.arange(0, {padded})
+    word, size = tl.load(entry + i, i < {length}), tl.load(entry + {length} + i, i < {length}, 0)
+    single = tl.load(word.to(tl.pointer_type(tl.float32)), size == 4).to(tl.float64)
+    double = tl.load(word.to(tl.pointer_type(tl.float64)), size == 8)
+    pointed = tl.where(size == 4, single, double)
+    number = tl.where(size == 0, word.to(tl.float64, bitcast=True), pointed)
+    tl.store(numbers + {length} * leaf + i, number, i < {length})
+    tl.debug_barrier()
+{body}
+"""
+
+
+class Scheduling(NamedTuple):
+    """What a `DeviceSchedule` is specialised to."""
+
+    rule: Rule
+    target: Any
+    device: torch.device
+
+    def __str__(self) -> str:
+        return f"{self.device}, the schedule"
+
+
+class Progress(NamedTuple):
+    """What the launch updates in place. The last two have a second element, which is spare."""
+
+    counts: Tensor  # by position
+    reaches: Tensor
+    grad_norm: Tensor
+    skipped_steps: Tensor
+
+    @staticmethod
+    def start(size: int, device: torch.device) -> "Progress":
+        return Progress(
+            torch.zeros(size, dtype=torch.int64, device=device),
+            torch.zeros(size, len(reach.FIELDS), dtype=torch.float64, device=device),
+            torch.full((2,), math.nan, dtype=torch.float64, device=device),
+            torch.zeros(2, dtype=torch.int64, device=device),
+        )
+
+
+def _numbers(rule: Rule) -> list[str]:
+    """Name a group's numbers. The prefixes here keep a rule's own names apart from the others."""
+    return [*(f"given_{x}" for x in rule.program.schedule.arguments[1:]), "rounding", "threshold"]
+
+
+def _schedule(rule: Rule, n: Any, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    program, t = rule.program, inputs["count"] + 1
+    *given, rounding, threshold = (inputs[name] for name in _numbers(rule))
+    found = program.schedule.on_tensors(t.double(), *given)
+    row = {name: x.double() for name, x in zip(program.coefficients, found, strict=True)}
+    row["noise_key"] = precision.noise_key(t, inputs["seed"]).double()
+    results, is_taken = {}, torch.ones_like(t, dtype=torch.bool)
+    if program.norm:
+        results["grad_norm"], *found = lower.clip.on_tensors(inputs["squares"], threshold)
+        row |= {x.name: y.double() for x, y in zip(clipping.COEFFICIENTS, found, strict=True)}
+        is_taken = row[clipping.skipped.name] == 0
+        results["skipped_steps"] = inputs["skipped_steps"] + ~is_taken
+    results["count"] = torch.where(is_taken, t, inputs["count"])
+    if not reach.obstacle(rule):
+        before = [inputs[name] for name in reach.Reach._fields]
+        sync, *rest = (row[x.name] for x in reach.COEFFICIENTS)
+        after = reach.advance.on_tensors(*before, rounding, sync, *rest)
+        for name, old, new in zip(reach.Reach._fields, before, after, strict=True):
+            results[name] = torch.where(
+                is_taken, torch.where(new == new, new, reach.UNBOUNDED), old
+            )
+        for name, limit in zip(reach.LIMITS, before, strict=False):
+            row[name] = torch.where(is_taken & (sync != 0), limit, 0)
+    return results | {f"next_{name}": x.expand(1) for name, x in row.items()}
+
+
+def generate(variant: Scheduling) -> Generated:
+    from ranger_compiled.kernels import inductor
+
+    rule, numbers = variant.rule, _numbers(variant.rule)
+    length, fields, names = len(numbers), reach.Reach._fields, table.coefficient_names(rule)
+    places = {x: f"numbers + {length} * leaf + {i}" for i, x in enumerate(numbers)}
+    places |= {x: f"reaches + {len(fields)} * position + {i}" for i, x in enumerate(fields)}
+    places |= {"count": "counts + position", "seed": f"entry + 2 * {length}", "squares": "squares"}
+    places |= {x: f"{x} + tl.minimum(leaf, 1)" for x in ("grad_norm", "skipped_steps")}
+    integers = "count", "seed", "skipped_steps"
+    inputs = {x: Array(torch.int64 if x in integers else torch.float64) for x in places}
+    places |= {
+        f"next_{x}": f"coefficients + {len(names)} * leaf + {i}" for i, x in enumerate(names)
+    }
+
+    routine = Routine("schedule", inputs, functools.partial(_schedule, rule))
+    loops = inductor.compiled(routine, variant.target.gpu(variant.device), block=1)
+    used = {name.rpartition("_")[0] for name in loops.arrays}
+    lines = [f"{name}_ptr = {place}" for name, place in places.items() if name in used]
+    body = "\n".join(f"    {line}" for line in (*lines, triton_shell.call(loops)))
+    shell = _SHELL.format(length=length, padded=1 << length.bit_length(), body=body)
+    code = inductor.TRITON_IMPORTS + triton_shell.function(loops) + shell
+    return Generated(loops.graph, code, code)
+
+
+class DeviceSchedule:
+    def __init__(self, variant: Scheduling, generated: Generated) -> None:
+        from ranger_compiled.kernels import inductor
+
+        self.variant, self.generated = variant, generated
+        self._function = inductor.load(generated.source).schedule_leaves
+        self._length = len(_numbers(variant.rule))
+        self._width = len(table.coefficient_names(variant.rule))
+        self._pack = struct.Struct(f"{self._length}d").pack
+
+    def _entry(self, settings: Options, threshold: float, copies: list[Tensor]) -> array:
+        numbers = [*settings.of_rule, precision.ROUNDING[settings.state_dtype], threshold]
+        sizes, addresses, device = [0] * self._length, {}, self.variant.device
+        for i, x in enumerate(numbers if settings.device else ()):
+            if isinstance(x, Tensor):
+                if x.device != device or x.dtype not in (torch.float32, torch.float64):
+                    copies.append(x := x.to(device, torch.float64))
+                numbers[i], sizes[i], addresses[i] = 0, x.itemsize, x.data_ptr()
+        entry = array("q", self._pack(*numbers)) + array("q", [*sizes, settings.seed])
+        for i, address in addresses.items():
+            entry[i] = address
+        return entry
+
+    def run(
+        self,
+        progress: Progress,
+        positions: list[int],
+        groups: list[int],
+        settings: Sequence[Options],
+        max_grad_norm: float | None,
+        squares: Tensor | None,
+    ) -> Tensor:
+        """Advance the leaves at `positions`, and return a float64 row of coefficients for each."""
+        leaves, device = len(positions), self.variant.device
+        words, copies = array("q", positions + groups), list[Tensor]()
+        for one in settings:
+            words += self._entry(one, max_grad_norm or 0, copies)
+        numbers = torch.empty(leaves, self._length, dtype=torch.float64, device=device)
+        rows = torch.empty(leaves, self._width, dtype=torch.float64, device=device)
+        arguments = uploads.uploaded_array(words, device), *progress, squares, numbers, rows
+        with torch.cuda.device(self.variant.target.gpu(device)):
+            self._function[(leaves,)](leaves, *arguments, num_warps=1, **OPTIONS)
+        return rows
+
+
+def check(kernel: DeviceSchedule) -> None:
+    """Raise if the launch disagrees with the host, from warm-up to a late step."""
+    rule, device = kernel.variant.rule, kernel.variant.device
+    given = {"lr": 0.25, "weight_decay": 0.5, "state_dtype": torch.bfloat16, "seed": 2**40 + 7}
+    plain = options.parse(rule, given)
+    pointed = options.parse(rule, given | {"lr": torch.full((), 0.25, device=device)})
+    counts, before = [0, 3, 5, 6, 11, 10**6], (0.1, 0.2, 0.3, 2.0, 0.5, 0.6)
+    progress = Progress.start(len(counts), device)
+    progress.counts.copy_(torch.tensor(counts))
+    progress.reaches.copy_(torch.tensor(before, dtype=torch.float64))
+    squares = torch.full((), 9.0, dtype=torch.float64, device=device) if rule.program.norm else None
+    positions = list(range(len(counts)))
+    groups = [i % 2 for i in positions]
+    rows = kernel.run(progress, positions, groups, [plain, pointed], 2.0, squares).tolist()
+
+    for count, row, after in zip(counts, rows, progress.reaches.tolist(), strict=True):
+        wanted = list(schedule.coefficients(rule, count + 1, plain))
+        if rule.program.norm:
+            wanted[schedule.CLIPPING] = lower.clip(9.0, 2.0)[1:]
+        if not reach.obstacle(rule):
+            named = dict(zip(rule.program.coefficients, wanted, strict=False))
+            sync, *rest = (named[x.name] for x in reach.COEFFICIENTS)
+            wanted += [x * sync for x in before[: len(reach.LIMITS)]]
+            wanted += reach.advance(*before, precision.ROUNDING[torch.bfloat16], sync, *rest)
+            row += after
+        pair = torch.tensor([row, wanted], dtype=torch.float64)
+        if not pair[0].allclose(pair[1], rtol=1e-9, atol=1e-12, equal_nan=True):
+            raise RuntimeError(f"the compiled schedule disagrees with the host at step {count + 1}")
+    if progress.counts.tolist() != [x + 1 for x in counts]:
+        raise RuntimeError("the compiled schedule does not advance the counts")
