@@ -99,7 +99,7 @@ def machine_code(kernel):
     jumps = ((at, re.search(r"BRA .*0x(\w+)", line)) for at, line in lines.items())
     spans = [(int(to[1], 16), at) for at, to in jumps if to]
     loops = ["\n".join(y for x, y in lines.items() if a <= x <= b) for a, b in spans]
-    loop = max(loops, key=lambda x: x.count("STG"))
+    loop = max(loops, key=lambda x: x.count("STG") + 3 * x.count("STG.E.128"))
     wide = len(re.findall(r"(LDG|STG)\S*\.128", loop))
     return {
         "registers": int(re.search(r"REG:(\d+)", text)[1]),

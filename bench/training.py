@@ -41,9 +41,20 @@ def loop(device):
 
     batches = finetune.load_batches()
 
-    def whole_steps(make, compile_optimizer):
+    def clipping_apart(model, optimizer):
+        forward = torch.compile(lambda batch: finetune.loss_of(model, batch))
+
+        def step(batch):
+            forward(batch).backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+
+        return step
+
+    def whole_steps(make, training_step=clipping_apart):
         model = finetune.load_model()
-        step = finetune.training_step(model, make(model.parameters()), compile_optimizer)
+        step = training_step(model, make(model.parameters()))
 
         def cycle():
             start = time.perf_counter()
@@ -54,11 +65,11 @@ def loop(device):
         return cycle
 
     timers = {
-        "Ranger": whole_steps(ours, True),
-        "Ranger, update not compiled": whole_steps(ours, False),
-        "fused AdamW": whole_steps(adamw, False),
+        "Ranger": whole_steps(functools.partial(ours, max_grad_norm=1.0), finetune.training_step),
+        "Ranger, after clip_grad_norm_": whole_steps(ours),
+        "fused AdamW": whole_steps(adamw),
+        "pytorch_optimizer": whole_steps(PEERS["pytorch_optimizer, loop"]),
     }
-    timers["pytorch_optimizer"] = whole_steps(PEERS["pytorch_optimizer, loop"], False)
     ms = interleave(timers)
     for name, value in ms.items():
         yield {"optimizer": name, "ms": value, "time / Ranger": value / ms["Ranger"]}

@@ -35,21 +35,18 @@ def evaluate(model, batches):
     return sum(loss_of(model, batch).item() for batch in batches) / len(batches)
 
 
-def training_step(model, optimizer, compile_optimizer=True):
-    """Return a function that trains on one batch, in two graphs: the model's and the update's."""
-    forward = torch.compile(lambda batch: loss_of(model, batch))
+def training_step(model, optimizer):
+    """Return a function that trains on one batch. Forward, backward and update are one graph."""
 
-    update = torch.compile(optimizer.step, fullgraph=True) if compile_optimizer else optimizer.step
-
+    @torch.compile(fullgraph=True)
     def step(batch):
-        loss = forward(batch)
+        loss = loss_of(model, batch)
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        update()
+        optimizer.step()
         optimizer.zero_grad()
-        return loss.item()
+        return loss.detach()
 
-    return step
+    return torch._dynamo.config.patch(trace_autograd_ops=True)(step)
 
 
 def main():
@@ -59,10 +56,12 @@ def main():
 
     model, batches = load_model(), load_batches()
     held_out, batches = batches[:8], batches[8:]
-    step = training_step(model, Ranger(model.parameters(), lr=1e-3, compile=True))
+    optimizer = Ranger(model.parameters(), lr=1e-3, max_grad_norm=1.0, compile=True)
+    step = training_step(model, optimizer)
     print(f"Held-out loss before: {evaluate(model, held_out):.3f}")
     for i in (progress := trange(steps)):
-        progress.set_postfix(loss=f"{step(batches[i % len(batches)]):.3f}")
+        loss = step(batches[i % len(batches)])
+        progress.set_postfix(loss=f"{loss:.3f}", grad_norm=f"{optimizer.grad_norm:.2f}")
     print(f"Held-out loss after: {evaluate(model, held_out):.3f}")
 
 

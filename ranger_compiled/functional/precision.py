@@ -58,12 +58,17 @@ def _rounded(x: Tensor, dtype: torch.dtype, nudge: Tensor | None = None) -> Tens
     return torch.where(size < 2.0**100, (large + nudged) - large, x)
 
 
+def saturated(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Stop at the largest float16, or the residual would add small steps up to an overflow."""
+    if dtype != torch.float16:
+        return x
+    largest = torch.finfo(dtype).max
+    return torch.where(x.abs() == torch.inf, x, x.clamp(-largest, largest))
+
+
 def split(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Return the nearest `dtype` value to `x`, and the residual that restores `x`."""
-    is_infinite = x.abs() == torch.inf
-    if dtype == torch.float16:  # or the residual would add small steps up to an overflow
-        largest = torch.finfo(dtype).max
-        x = torch.where(is_infinite, x, x.clamp(-largest, largest))
+    is_infinite, x = x.abs() == torch.inf, saturated(x, dtype)
     rounded = _rounded(x, dtype)
     return rounded.to(dtype), torch.where(is_infinite, 0, x - rounded)
 

@@ -62,7 +62,7 @@ def step(
         settings = options.parse(rule, {**hyperparameters, "state_dtype": torch.bfloat16})
 
     if max_grad_norm is not None:
-        _lower_clipped(rule)
+        _lower_clipped(rule.text)
         rule = rule.clipped
 
     device = weights[live[0]].device
@@ -94,9 +94,9 @@ def step(
 
 
 @torch.compiler.assume_constant_result
-def _lower_clipped(rule: Rule) -> bool:
+def _lower_clipped(text: str) -> bool:
     """Have Dynamo run the lowering, which the rule then keeps, instead of tracing it."""
-    return bool(rule.clipped)
+    return all(rule.clipped for rule in Rule.with_text(text))
 
 
 def _check(rule: Rule, tensors: leaf.Tensors, settings: options.Options, label: str) -> None:

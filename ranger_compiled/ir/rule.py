@@ -3,6 +3,7 @@
 import functools
 import math
 import warnings
+import weakref
 from collections.abc import Iterable, Mapping
 from numbers import Real
 from types import MappingProxyType
@@ -17,7 +18,8 @@ from ranger_compiled.ir.lower import Program
 # Groups, the functions that take options, and the state have names of their own.
 _TAKEN = {"params", "param_names", "betas", "state_dtype", "seed", "format_version", "rule_buffers"}
 _TAKEN |= {"initial_lr", "capturable", "differentiable", "step_counter", "max_grad_norm"}
-_TAKEN |= {"self", "compile", "rule", "grads", "state", "shape", "dtype", "dialect"}
+_TAKEN |= {"self", "compile", "capturable", "rule", "grads", "state", "shape", "dtype", "dialect"}
+_RULES: "weakref.WeakValueDictionary[int, Rule]" = weakref.WeakValueDictionary()
 _STATE_KEYS = {"step", "grad", "residual"}
 
 
@@ -92,6 +94,12 @@ class Rule:
                 [list(x.items()) for x in (equations, options, stored)] + [rare, precise]
             ),
         )
+        _RULES[id(self)] = self
+
+    @staticmethod
+    def with_text(text: str) -> list["Rule"]:
+        """Find rules by their `text`, which torch 2.11 can pass out of a trace, unlike a rule."""
+        return [rule for rule in list(_RULES.values()) if rule.text == text]
 
     def edit(
         self,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ranger_compiled.functional import leaf, overwritten
+from ranger_compiled.functional import leaf, overwritten, precision
 from ranger_compiled.ir import Rule, reach
 from ranger_compiled.runtime import inputs, ledger, restart, sharding
 
@@ -51,10 +51,7 @@ def _slow_weights(one: _Stepped) -> Tensor:
             slow = slow.to(local["param"].device, copy=True)
             tensors["slow_buffer"] = leaf.as_real(sharding.local(slow))
             restart.restart(tensors, limits, param.ndim)
-    if param.dtype == torch.float16:  # as a step saturates
-        largest = torch.finfo(param.dtype).max
-        return torch.where(slow.isinf(), slow, slow.clamp(-largest, largest))
-    return slow
+    return precision.saturated(slow, param.dtype)
 
 
 @contextlib.contextmanager

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 
-from ranger_compiled.functional import leaf
+from ranger_compiled.functional import leaf, precision
 from ranger_compiled.ir import Rule
 from ranger_compiled.ir.lower import Sweep
 from ranger_compiled.runtime import blocks, restart
@@ -47,6 +48,8 @@ def reduce(context: Context, i: int, index: int) -> list[Tensor]:
 
 def _update(rule: Rule, sweep: Sweep, tensors: leaf.Tensors, values: leaf.Values) -> list[str]:
     """Update `tensors` in place, and return the slots that changed."""
+    if "residual" in tensors:
+        return _update_16_bits(rule, sweep, dict(tensors), values)
     new = leaf.advanced(rule, sweep, tensors, values)
     pending = {slot: x for slot, x in new.items() if x is not tensors[slot]}
     for slot, x in pending.items():
@@ -55,6 +58,20 @@ def _update(rule: Rule, sweep: Sweep, tensors: leaf.Tensors, values: leaf.Values
     for slot, x in pending.items():
         tensors[slot].copy_(x)
     return list(new)
+
+
+def _update_16_bits(
+    rule: Rule, sweep: Sweep, tensors: dict[str, Tensor], values: leaf.Values
+) -> list[str]:
+    """Do as `precision.join` and `split` would, in a quarter of the ops: here a cast does round."""
+    param, residual = tensors["param"], tensors.pop("residual")
+    wide = param.float().add_(residual)
+    if not param.is_cpu or not torch.equal(wide.to(param.dtype), param):
+        wide = precision.join(param, residual)  # some weights may have been overwritten
+    changed = _update(rule, sweep, tensors | {"param": wide}, values)
+    wide = precision.saturated(wide, param.dtype)
+    torch.sub(wide, param.copy_(wide), out=residual).nan_to_num_(0, 0, 0)
+    return [*changed, "residual"]
 
 
 def update(context: Context) -> None:

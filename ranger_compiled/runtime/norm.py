@@ -33,7 +33,7 @@ def squares_on_host(rule: Rule, tracker: Tracker, grads: list[Tensor], cohorts: 
 @torch.no_grad()
 def squares(rule: Rule, tracker: Tracker, grads: list[Tensor], cohorts: list[int]) -> Tensor:
     """Return the sum, without waiting for it. Only `grads` are read."""
-    plan, addresses, copies = tracker.plan, tracker.addresses, []
+    plan, addresses, copies = tracker.plan, tracker.addresses, list[Tensor]()
     for i, how in tracker.staging.items():
         if "grad" in how.slots:
             if not copies:

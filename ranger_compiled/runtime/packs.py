@@ -52,10 +52,7 @@ class Pack:
             zip(context.plan.layouts[self._leaves[0]].variant.slots, flat, strict=False)
         )
         self._row_values = flat[len(self._flat) :]
-        self._views = {
-            slot: list(map(Tensor.view_as, x.split_with_sizes(sizes), params))
-            for slot, x in self._flat.items()
-        }
+        self._sizes, self._views = sizes, dict[str, list[Tensor]]()
 
         read = {"g", *(x for sweep in program.sweeps[:-1] for x in sweep.elements.inputs)}
         measured = {x: y for x, y in self._flat.items() if program.symbol_for(x) in read}
@@ -68,6 +65,14 @@ class Pack:
             self._matrices.append((alike[0].leaf, tensors, row_values))
 
     def _pairs(self, context: Context, slots: list[str]) -> tuple[list[Tensor], list[Tensor]]:
+        for slot in slots:
+            if slot not in self._views:  # when gradients come and go, a pack lasts for one step
+                parts = self._flat[slot].split_with_sizes(self._sizes)
+                params = map(context.columns["param"].__getitem__, self._leaves)
+                self._views[slot] = [
+                    x if param.ndim == 1 else x.view_as(param)
+                    for x, param in zip(parts, params, strict=True)
+                ]
         ours = [x for slot in slots for x in self._views[slot]]
         return ours, [context.columns[slot][i] for slot in slots for i in self._leaves]
 
@@ -85,7 +90,7 @@ class Pack:
         return sweeps[-1], flat, values
 
     def views(self) -> Iterator[tuple[int, leaf.Tensors]]:
-        """Yield each leaf, with its part of the buffers."""
+        """Yield each leaf, with its part of the buffers that have been gathered."""
         for place, i in enumerate(self._leaves):
             yield i, {slot: views[place] for slot, views in self._views.items()}
 
