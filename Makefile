@@ -42,7 +42,8 @@ bench: .venv/dev
 	$(BIN)/python -m bench
 
 # This uses $(PYTHON) as it is, since a CUDA build of torch depends on the machine.
-ON_A_GPU := tests/runtime tests/kernels tests/functional tests/optimizer tests/explain/test_report.py
+ON_A_GPU := tests/runtime tests/kernels tests/functional tests/optimizer
+ON_A_GPU += tests/explain/test_report.py tests/test_docs.py
 gpu:
 	$(PYTHON) -m pytest -n auto --maxprocesses 16 -m cuda $(ON_A_GPU)
 	$(PYTHON) -m bench --device cuda

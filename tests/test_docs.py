@@ -27,7 +27,14 @@ def test_examples_run(page, tmp_path, monkeypatch):
     for note, _, code in blocks(page, "python"):
         if note == "given a model":
             names["model"] = torch.nn.Linear(2, 2)
+        if note == "needs a GPU" and not torch.cuda.is_available():
+            pytest.skip(note)
         exec(compile(code, str(page), "exec"), names)
+
+
+@pytest.mark.cuda
+def test_the_gpu_example_runs(tmp_path, monkeypatch):
+    test_examples_run(ROOT / "docs/gpu.md", tmp_path, monkeypatch)
 
 
 def test_the_rules_that_are_taught_do_what_the_page_says(compile):
