@@ -1,6 +1,7 @@
-"""One launch that does on a GPU what the host does before a step, for each live leaf.
+"""Two launches that do on a GPU what the host does around a step, for each live leaf.
 
-It works out the coefficients, clipping's too, and advances the count and the reach.
+The first works out the coefficients, clipping's too. The second, after the update, stores the next
+count and reach, so that a step which fails is not counted.
 """
 
 import functools
@@ -18,8 +19,7 @@ from ranger_compiled.functional import precision, schedule
 from ranger_compiled.ir import Rule, clipping, lower, reach
 from ranger_compiled.kernels import table, triton_shell, uploads
 from ranger_compiled.kernels.routines import Array, Routine
-from ranger_compiled.kernels.triton import OPTIONS
-from ranger_compiled.kernels.variant import Generated
+from ranger_compiled.kernels.variant import Generated, Launch
 from ranger_compiled.options import Options
 
 # A group's entry in the table has its numbers, then a size for each, then its seed. Where a size
@@ -28,7 +28,7 @@ _SHELL = """
 
 @triton.jit(do_not_specialize=["leaves"])
 def schedule_leaves(
-    leaves, table, counts, reaches, grad_norm, skipped_steps, squares, numbers, coefficients
+    leaves, table, counts, reaches, grad_norm, skipped_steps, squares, numbers, doubles, singles
 ):
     leaf = tl.program_id(0)
     position, group = tl.load(table + leaf), tl.load(table + leaves + leaf)
@@ -39,9 +39,21 @@ def schedule_leaves(
     double = tl.load(word.to(tl.pointer_type(tl.float64)), size == 8)
     pointed = tl.where(size == 4, single, double)
     number = tl.where(size == 0, word.to(tl.float64, bitcast=True), pointed)
-    tl.store(numbers + {length} * leaf + i, number, i < {length})
+    own = numbers + ({length} + {fields} + 1) * leaf
+    tl.store(own + i, number, i < {length})
     tl.debug_barrier()
 {body}
+    tl.debug_barrier()
+    at, exists = {width} * leaf + i, i < {width}
+    tl.store(singles + at, tl.load(doubles + at, exists).to(tl.float32), exists)
+
+
+@triton.jit
+def count_leaves(table, counts, reaches, numbers):
+    leaf, i = tl.program_id(0), tl.arange(0, {padded})
+    position, own = tl.load(table + leaf), numbers + ({length} + {fields} + 1) * leaf + {length}
+    tl.store(reaches + {fields} * position + i, tl.load(own + i, i < {advanced}), i < {advanced})
+    tl.store(counts + position, tl.load(own + {fields}).to(tl.int64, bitcast=True))
 """
 
 
@@ -57,7 +69,7 @@ class Scheduling(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """What the launch updates in place. The last two have a second element, which is spare."""
+    """What the launches update in place. The last two have a second element, which is spare."""
 
     counts: Tensor  # by position
     reaches: Tensor
@@ -91,13 +103,13 @@ def _schedule(rule: Rule, n: Any, inputs: dict[str, Tensor]) -> dict[str, Tensor
         row |= {x.name: y.double() for x, y in zip(clipping.COEFFICIENTS, found, strict=True)}
         is_taken = row[clipping.skipped.name] == 0
         results["skipped_steps"] = inputs["skipped_steps"] + ~is_taken
-    results["count"] = torch.where(is_taken, t, inputs["count"])
+    results["later_count"] = torch.where(is_taken, t, inputs["count"])
     if not reach.obstacle(rule):
         before = [inputs[name] for name in reach.Reach._fields]
         sync, *rest = (row[x.name] for x in reach.COEFFICIENTS)
         after = reach.advance.on_tensors(*before, rounding, sync, *rest)
         for name, old, new in zip(reach.Reach._fields, before, after, strict=True):
-            results[name] = torch.where(
+            results[f"later_{name}"] = torch.where(
                 is_taken, torch.where(new == new, new, reach.UNBOUNDED), old
             )
         for name, limit in zip(reach.LIMITS, before, strict=False):
@@ -110,24 +122,39 @@ def generate(variant: Scheduling) -> Generated:
 
     rule, numbers = variant.rule, _numbers(variant.rule)
     length, fields, names = len(numbers), reach.Reach._fields, table.coefficient_names(rule)
-    places = {x: f"numbers + {length} * leaf + {i}" for i, x in enumerate(numbers)}
+    places = {x: f"own + {i}" for i, x in enumerate(numbers)}
     places |= {x: f"reaches + {len(fields)} * position + {i}" for i, x in enumerate(fields)}
     places |= {"count": "counts + position", "seed": f"entry + 2 * {length}", "squares": "squares"}
     places |= {x: f"{x} + tl.minimum(leaf, 1)" for x in ("grad_norm", "skipped_steps")}
     integers = "count", "seed", "skipped_steps"
     inputs = {x: Array(torch.int64 if x in integers else torch.float64) for x in places}
-    places |= {
-        f"next_{x}": f"coefficients + {len(names)} * leaf + {i}" for i, x in enumerate(names)
-    }
+    places |= {f"next_{x}": f"doubles + {len(names)} * leaf + {i}" for i, x in enumerate(names)}
+    places |= {f"later_{x}": f"own + {length + i}" for i, x in enumerate(fields)}
+    places["later_count"] = f"(own + {length + len(fields)}).to(tl.pointer_type(tl.int64))"
 
     routine = Routine("schedule", inputs, functools.partial(_schedule, rule))
     loops = inductor.compiled(routine, variant.target.gpu(variant.device), block=1)
     used = {name.rpartition("_")[0] for name in loops.arrays}
     lines = [f"{name}_ptr = {place}" for name, place in places.items() if name in used]
     body = "\n".join(f"    {line}" for line in (*lines, triton_shell.call(loops)))
-    shell = _SHELL.format(length=length, padded=1 << length.bit_length(), body=body)
+    shell = _SHELL.format(
+        length=length,
+        width=len(names),
+        fields=len(fields),
+        advanced=0 if reach.obstacle(rule) else len(fields),
+        padded=1 << max(length, len(names)).bit_length(),
+        body=body,
+    )
     code = inductor.TRITON_IMPORTS + triton_shell.function(loops) + shell
     return Generated(loops.graph, code, code)
+
+
+class Scheduled(NamedTuple):
+    """Each leaf's row of coefficients, in both precisions, and the call that counts the step."""
+
+    doubles: Tensor
+    singles: Tensor
+    count: Launch
 
 
 class DeviceSchedule:
@@ -135,7 +162,7 @@ class DeviceSchedule:
         from ranger_compiled.kernels import inductor
 
         self.variant, self.generated = variant, generated
-        self._function = inductor.load(generated.source).schedule_leaves
+        self._module = inductor.load(generated.source)
         self._length = len(_numbers(variant.rule))
         self._width = len(table.coefficient_names(variant.rule))
         self._pack = struct.Struct(f"{self._length}d").pack
@@ -161,18 +188,25 @@ class DeviceSchedule:
         settings: Sequence[Options],
         max_grad_norm: float | None,
         squares: Tensor | None,
-    ) -> Tensor:
-        """Advance the leaves at `positions`, and return a float64 row of coefficients for each."""
+    ) -> Scheduled:
+        """Work out the next step of the leaves at `positions`."""
         leaves, device = len(positions), self.variant.device
         words, copies = array("q", positions + groups), list[Tensor]()
         for one in settings:
             words += self._entry(one, max_grad_norm or 0, copies)
-        numbers = torch.empty(leaves, self._length, dtype=torch.float64, device=device)
-        rows = torch.empty(leaves, self._width, dtype=torch.float64, device=device)
-        arguments = uploads.uploaded_array(words, device), *progress, squares, numbers, rows
-        with torch.cuda.device(self.variant.target.gpu(device)):
-            self._function[(leaves,)](leaves, *arguments, num_warps=1, **OPTIONS)
-        return rows
+        words_there, own = (
+            uploads.uploaded_array(words, device),
+            self._length + 1 + len(reach.FIELDS),
+        )
+        numbers = torch.empty(leaves, own, dtype=torch.float64, device=device)
+        doubles = torch.empty(leaves, self._width, dtype=torch.float64, device=device)
+        singles = torch.empty_like(doubles, dtype=torch.float32)
+        launch, grid = self.variant.target.launch, (leaves,)
+        arguments = leaves, words_there, *progress, squares, numbers, doubles, singles
+        launch(device, self._module.schedule_leaves, grid, 1, arguments)
+        counted = words_there, progress.counts, progress.reaches, numbers
+        count = functools.partial(launch, device, self._module.count_leaves, grid, 1, counted)
+        return Scheduled(doubles, singles, count)
 
 
 def check(kernel: DeviceSchedule) -> None:
@@ -188,7 +222,9 @@ def check(kernel: DeviceSchedule) -> None:
     squares = torch.full((), 9.0, dtype=torch.float64, device=device) if rule.program.norm else None
     positions = list(range(len(counts)))
     groups = [i % 2 for i in positions]
-    rows = kernel.run(progress, positions, groups, [plain, pointed], 2.0, squares).tolist()
+    doubles, _, count_step = kernel.run(progress, positions, groups, [plain, pointed], 2.0, squares)
+    count_step()
+    rows = doubles.tolist()
 
     for count, row, after in zip(counts, rows, progress.reaches.tolist(), strict=True):
         wanted = list(schedule.coefficients(rule, count + 1, plain))

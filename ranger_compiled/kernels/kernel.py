@@ -37,7 +37,9 @@ class Kernel:
         # On a GPU, the code for rare steps would hold registers on every step.
         # Under clipping, the host does not know which kind comes.
         program = variant.rule.program
-        self.has_usual_kernel = variant.target.runs_behind and program.rare and not program.norm
+        self.has_usual_kernel = (
+            variant.target.runs_behind and bool(program.rare) and not program.norm
+        )
         self._noise = _noise(variant.device) if variant.needs_noise else None
 
     @property

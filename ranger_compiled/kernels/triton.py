@@ -70,21 +70,20 @@ class Triton(Target):
     def prepare(
         self, kernel: Any, sweep: int, table: Any, memory: tuple[Memory, ...], usual: bool = False
     ) -> Launch:
-        return functools.partial(self.launch, kernel, sweep, table, memory, usual)
-
-    def launch(
-        self, kernel: Any, sweep: int, table: Any, memory: tuple[Memory, ...], usual: bool
-    ) -> None:
-        if not table.tiles:
-            return
         device, (function, scratch) = kernel.variant.device, kernel.module.SWEEPS[sweep]
         tensors = [
             uploads.uploaded_array(x, device) if isinstance(x, array) else x
             for x in (table.numbers, *memory)
         ]
         tensors.append(torch.empty(table.work * scratch, dtype=torch.float64, device=device))
-        layers = -(-table.tiles // _TALLEST_GRID)
-        launch = function[1, -(-table.tiles // layers), layers]
-        usual = usual and kernel.has_usual_kernel
-        with torch.cuda.device(self.gpu(device)):
-            launch(table.leaves, table.tiles, *tensors, usual, num_warps=_WARPS, **OPTIONS)
+        layers = max(1, -(-table.tiles // _TALLEST_GRID))
+        grid = 1, -(-table.tiles // layers), layers
+        arguments = table.leaves, table.tiles, *tensors, usual and kernel.has_usual_kernel
+        return functools.partial(self.launch, device, function, grid, _WARPS, arguments)
+
+    def launch(
+        self, device: torch.device, function: Any, grid: tuple[int, ...], warps: int, arguments: Any
+    ) -> None:
+        if 0 not in grid:
+            with torch.cuda.device(self.gpu(device)):
+                function[grid](*arguments, num_warps=warps, **OPTIONS)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 _LONGEST_COPY = 1 << 16  # bytes. CUDA queues a copy up to this size, even from pageable memory
+_STREAMS = 32  # in the pool of each device
 _DTYPES = {"q": torch.int64, "f": torch.float32, "d": torch.float64}
 
 
@@ -51,7 +52,7 @@ class Reserve:
     def __init__(self, device: torch.device) -> None:
         self._device, self._stream = device, torch.cuda.Stream(device)
         self._free = torch.empty(0, dtype=torch.uint8, device=device)
-        self._kept: list[Any] = []  # all that graphs refer to
+        self.kept: list[Any] = []  # all that graphs refer to
 
     def refill(self, size: int) -> None:
         """Outside a capture, see that at least `size` bytes are free."""
@@ -67,6 +68,15 @@ class Reserve:
         finally:
             _in_use.reset(token)
 
+    def _side_stream(self) -> Any:
+        """torch hands out its streams in turn, so ours may be one that the capture has too."""
+        for _ in range(_STREAMS):
+            with torch.cuda.stream(self._stream):
+                if not is_capturing():
+                    break
+            self._stream = torch.cuda.Stream(self._device)
+        return torch.cuda.stream(self._stream)
+
     def hold(self, source: Tensor) -> Tensor:
         """Copy `source` on a stream that is not being recorded, and have the graph wait for it."""
         if source.nbytes > len(self._free):
@@ -77,11 +87,11 @@ class Reserve:
         target = self._free[: source.nbytes].view(source.dtype).view(source.shape)
         self._free = self._free[source.nbytes + -source.nbytes % 16 :]
         copied = torch.cuda.Event(external=True)
-        with torch.cuda.stream(self._stream):
+        with self._side_stream():
             _copy(target, source)
             copied.record()
         torch.cuda.current_stream(self._device).wait_event(copied)
-        self._kept += target, copied
+        self.kept += target, copied
         return target
 
 

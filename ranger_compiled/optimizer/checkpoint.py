@@ -122,6 +122,23 @@ def read(rule: Rule, checkpoint: dict[str, Any], groups: list[Group]) -> Loaded:
     return Loaded(new_groups, dict(zip(params, copies, strict=True)) | loaded, reaches)
 
 
+@torch.no_grad()
+def keep_tensors(rule: Rule, old_groups: list[Group], groups: list[Group]) -> None:
+    """Put loaded options into the tensors that held them, which schedulers and graphs refer to."""
+    filled: dict[Tensor, float] = {}
+
+    def kept(old: Any, new: Any) -> Any:
+        if not isinstance(old, Tensor) or isinstance(new, Tensor):
+            return new
+        agrees = filled.setdefault(old, new) == new
+        return (old if agrees else old.clone()).fill_(new)
+
+    for old, group in zip(old_groups, groups, strict=True):
+        group["betas"] = tuple(map(kept, old["betas"], group["betas"]))
+        for name in group.keys() & options.real_names(rule):
+            group[name] = kept(old.get(name), group[name])
+
+
 def _is_put_away(param: Tensor) -> bool:
     """Say whether `param` was frozen, and then quantised, emptied or freed."""
     return not param.requires_grad and not (param.numel() and inputs.is_whole(param))

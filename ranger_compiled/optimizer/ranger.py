@@ -146,12 +146,17 @@ class Ranger(torch.optim.Optimizer):
     @property
     def grad_norm(self) -> Tensor:
         """The gradients' norm before clipping, at the last step with `max_grad_norm`, or NaN."""
-        return self._clipped.grad_norm.clone()
+        return self._found()[0]
 
     @property
     def skipped_steps(self) -> Tensor:
         """How many steps `max_grad_norm` has skipped, since this optimizer was made."""
-        return self._clipped.skipped_steps.clone()
+        return self._found()[1]
+
+    def _found(self) -> tuple[Tensor, Tensor]:
+        if torch.compiler.is_compiling():
+            return self._clipped.grad_norm.clone(), self._clipped.skipped_steps.clone()
+        return self._engine.found()
 
     def _ledger(self) -> ledger.Ledger:
         return self._engine.ledger(self.param_groups, self.state)
@@ -160,15 +165,13 @@ class Ranger(torch.optim.Optimizer):
         return self._rule.clipped if max_grad_norm else self._rule
 
     def _follow_clipping(self, max_grad_norm: float | None) -> None:
-        """Change engines if clipping has been turned on or off."""
+        """Change the engine's rule if clipping has been turned on or off."""
         if (rule := self._rule_for(max_grad_norm)) is not self._engine.rule:
             if max_grad_norm:
                 clipping.refuse_inside_zero()
                 self._shapes.check(rule, self.param_groups)
-            old = self._engine
-            old.hand_back(self.param_groups, self.state)
-            reaches = self._ledger().entries
-            self._engine = engine.Engine(rule, old.compile, old.capturable, reaches, self._clipped)
+            self._engine.hand_back(self.param_groups, self.state)
+            self._engine.change_rule(rule, self._ledger().entries)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {
@@ -260,7 +263,7 @@ class Ranger(torch.optim.Optimizer):
             self._drop_placeholders()
         if not self._engine.capturable:
             capture.refuse(capture.NOT_CAPTURABLE)
-        elif from_graph is None and capture.is_capturing():
+        elif capture.is_capturing():
             self._refuse_host_tensors()
         if len(self._readers) != len(groups):
             self._readers = [options.Reader(self.rule) for _ in groups]
@@ -359,7 +362,7 @@ class Ranger(torch.optim.Optimizer):
         # The base class would cast the state to the parameters' dtypes, so it gets only the
         # groups. Working through hooks keeps the user's own hooks on either side of the load.
         loaded: checkpoint.Loaded
-        rates = [group["lr"] for group in self.param_groups]
+        old_groups = self.param_groups
 
         def before(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
             nonlocal loaded
@@ -373,11 +376,7 @@ class Ranger(torch.optim.Optimizer):
             self.state.update(loaded.states)
             self._engine.load(loaded.reaches)
             self._placeholders.clear()
-            filled: dict[Tensor, float] = {}
-            for group, lr in zip(self.param_groups, rates, strict=True):
-                if isinstance(lr, Tensor):  # schedulers and graphs hold on to this tensor
-                    agrees = filled.setdefault(lr, group["lr"]) == group["lr"]
-                    group["lr"] = (lr if agrees else lr.clone()).fill_(group["lr"])
+            checkpoint.keep_tensors(self.rule, old_groups, self.param_groups)
 
         with (
             self.register_load_state_dict_pre_hook(before),

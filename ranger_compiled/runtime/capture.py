@@ -12,6 +12,10 @@ NOT_WARM = (
 )
 NOT_ON_ONE_GPU = "every parameter must have a compiled kernel, on one GPU. See explain()."
 OPTION_ON_HOST = "replays cannot follow an option that is a tensor on the CPU. Put it on the GPU."
+DETACHED = (
+    "This step has a parameter with no kernel on the GPU, so the counts move to the host. Before "
+    "replaying a CUDA graph of Ranger's step, take an ordinary step without that parameter."
+)
 
 
 def refuse(reason: str) -> None:

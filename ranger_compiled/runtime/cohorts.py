@@ -24,7 +24,7 @@ class Cohorts:
     of_leaves: list[int]
     coefficients: Any  # a row for each cohort: tuples, or a tensor if an option is on a device
     usual: bool  # every leaf is known to take a usual step
-    _converted: dict[Any, Tensor] = field(default_factory=dict)
+    converted: dict[Any, Tensor] = field(default_factory=dict)  # by device and dtype
 
     def clip(self, numbers: list[float]) -> None:
         """Fill in the coefficients that the gradients' norm decides."""
@@ -38,9 +38,9 @@ class Cohorts:
         """Return the coefficients as a kernel takes them."""
         if isinstance(self.coefficients, Tensor):
             key = device, torch.float64 if typecode == "d" else torch.float32
-            if key not in self._converted:
-                self._converted[key] = self.coefficients.to(*key)
-            return self._converted[key]
+            if key not in self.converted:
+                self.converted[key] = self.coefficients.to(*key)
+            return self.converted[key]
         if len(self.coefficients) == 1:
             return array(typecode, self.coefficients[0])
         return array(typecode, list(itertools.chain.from_iterable(self.coefficients)))

@@ -4,6 +4,7 @@ Each `state["step"]` is then a view of one vector, and each leaf is a cohort of 
 """
 
 import operator
+from itertools import compress
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from ranger_compiled.kernels.device_schedule import Progress
 from ranger_compiled.kernels.uploads import uploaded
-from ranger_compiled.runtime import capture, inputs
+from ranger_compiled.runtime import inputs
 from ranger_compiled.runtime.ledger import Ledger, on_host
 from ranger_compiled.runtime.live import Live
 
@@ -19,43 +20,53 @@ Groups = list[dict[str, Any]]
 
 
 class DeviceCounts:
-    """Room for all of an optimizer's parameters, by position. Each joins when it is first live."""
+    """Room for all of an optimizer's parameters, by position. A graph may refer to `progress`."""
 
     @torch.inference_mode(False)  # these outlive that mode
-    def __init__(self, live: Live, grad_norm: Tensor, skipped_steps: Tensor) -> None:
-        capture.refuse(capture.NOT_WARM)
+    def __init__(self, live: Live) -> None:
         self.size, self.device = _size(live), live.params[0].device
         self.progress = Progress.start(self.size, self.device)
-        self.grad_norm = self.progress.grad_norm[0].copy_(grad_norm, non_blocking=True)
-        self.skipped_steps = self.progress.skipped_steps[0].copy_(skipped_steps, non_blocking=True)
-        self._views: dict[int, Tensor] = {}
+        self.grad_norm = self.progress.grad_norm[0]
+        self.skipped_steps = self.progress.skipped_steps[0]
+        self._views: dict[int, Tensor] = {}  # of the counts that are here
 
-    def take(self, live: Live, ledger: Ledger) -> bool:
-        """Have the live leaves join. Say no if they do not fit, or if a count has been moved."""
-        if (_size(live), live.params[0].device) != (self.size, self.device):
-            return False
-        steps = [state.get("step") for state in live.states]
-        if all(map(operator.is_, steps, map(self._views.get, live.positions, live.states))):
-            return True
-        new = [i for i, x in enumerate(live.positions) if self._views.get(x, self) is not steps[i]]
-        has_moved = (live.positions[i] in self._views or torch.is_tensor(steps[i]) for i in new)
-        if self._views and any(has_moved):
-            return False
-        self._join(live, ledger, new)
-        return True
+    def has_room(self, live: Live) -> bool:
+        return (_size(live), live.params[0].device) == (self.size, self.device)
+
+    def absent(self, live: Live) -> list[int]:
+        """Return the live leaves whose state does not hold their count here."""
+        steps = [state.get("step", 0) for state in live.states]
+        differs = map(operator.is_not, steps, map(self._views.get, live.positions))
+        return list(compress(range(len(steps)), differs))
+
+    def are_newcomers(self, live: Live, leaves: list[int]) -> bool:
+        """Say whether these have never been here, so that no count has been moved or replaced."""
+        return not any(
+            live.positions[i] in self._views or torch.is_tensor(live.states[i].get("step"))
+            for i in leaves
+        )
+
+    def clear(self) -> None:
+        self._views.clear()
 
     @torch.inference_mode(False)
-    def _join(self, live: Live, ledger: Ledger, new: list[int]) -> None:
-        capture.refuse(capture.NOT_WARM)
-        counts = [inputs.count(live.states[i].get("step"), live.label(i)) for i in new]
-        keys = zip(counts, [live.groups[i] for i in new], strict=True)
-        reaches = [on_host(ledger.before(key, live)) for key in keys]
-        positions = [live.positions[i] for i in new]
+    def join(self, live: Live, ledger: Ledger) -> None:
+        """Take in each count that is on the host. An idle leaf's too, since a graph may step it."""
+        labels, found = dict(zip(live.positions, range(len(live.states)), strict=True)), []
+        for position, (group, state) in enumerate(_everyone(live.param_groups, live.all_states)):
+            if position in self._views:
+                continue
+            if position in labels:
+                count = inputs.count(state.get("step"), live.label(labels[position]))
+            elif type(count := state.get("step", 0)) is not int or count < 1:
+                continue
+            found.append((position, state, count, on_host(ledger.before((count, group), live))))
+        positions, states, counts, reaches = zip(*found, strict=True)
         index = uploaded(positions, torch.int64, self.device)
         self.progress.counts[index] = uploaded(counts, torch.int64, self.device)
         self.progress.reaches[index] = uploaded(reaches, torch.float64, self.device)
-        for i, position in zip(new, positions, strict=True):
-            live.states[i]["step"] = self._views[position] = self.progress.counts[position]
+        for position, state in zip(positions, states, strict=True):
+            state["step"] = self._views[position] = self.progress.counts[position]
 
     def with_ints(self, states: dict[Any, Any]) -> dict[Any, Any]:
         """Wait for the device. Return a copy of each state whose count is here, with an int."""
@@ -71,10 +82,9 @@ class DeviceCounts:
         """Wait for the device, and put the reaches into `ledger`."""
         counts, reaches = self.progress.counts.tolist(), self.progress.reaches.tolist()
         positions = {id(view): position for position, view in self._views.items()}
-        everyone = [(i, states.get(x)) for i, group in enumerate(groups) for x in group["params"]]
         on_the_host, found = set(), []
-        for here, (index, state) in enumerate(everyone):
-            step = (state or {}).get("step", 0)
+        for here, (index, state) in enumerate(_everyone(groups, states)):
+            step = state.get("step", 0)
             position = positions.get(id(step))
             if position is None and here in self._views and counts[here] == step:
                 position = here  # a copy has replaced the view, as when state is offloaded
@@ -86,6 +96,11 @@ class DeviceCounts:
             ledger.entries.pop(key, None)  # it is from before the device took over
         for key, entry in found:
             ledger.file(key, entry)
+
+
+def _everyone(groups: Groups, states: dict[Any, Any]) -> list[tuple[int, dict[str, Any]]]:
+    """Return each parameter's group and state, by position."""
+    return [(i, states.get(x) or {}) for i, group in enumerate(groups) for x in group["params"]]
 
 
 def _size(live: Live) -> int:

@@ -36,7 +36,7 @@ class EagerFallbackWarning(UserWarning):
 
 @dataclass
 class Clipped:
-    """What clipping has found. A GPU updates these tensors in place."""
+    """What clipping had found at the last call of `step`."""
 
     grad_norm: Tensor
     skipped_steps: Tensor
@@ -48,17 +48,31 @@ class Engine:
     def __init__(
         self, rule: Rule, compile: bool | None, capturable: bool, reaches: Any, clipped: Clipped
     ) -> None:
-        self.rule, self.compile, self.capturable, self.clipped = rule, compile, capturable, clipped
-        self._reserve: uploads.Reserve | None = None
-        self.tracker, self._scheduler = Tracker(rule, compile), Scheduler(rule)
-        self._counts: list[int] = []  # those that the last step wrote
+        self.compile, self.capturable, self.clipped = compile, capturable, clipped
         self._warned = False
-        self.load(reaches)
+        self._reserves: dict[torch.device, uploads.Reserve] = {}
+        self._device_counts: DeviceCounts | None = None  # kept while the host counts, for graphs
+        self.change_rule(rule, reaches)
+
+    def change_rule(self, rule: Rule, reaches: Any) -> None:
+        self.rule, self.tracker, self._scheduler = (
+            rule,
+            Tracker(rule, self.compile),
+            Scheduler(rule),
+        )
+        self._counts: list[int] = []  # those that the last step wrote
+        self._on_device: DeviceCounts | None = None  # `_device_counts`, while the GPU counts
+        self._ledger = Ledger(rule, reaches)
 
     def load(self, reaches: Any) -> None:
         """Start on other state."""
-        self._ledger = Ledger(self.rule, reaches)
-        self._on_device: DeviceCounts | None = None
+        self.clipped.grad_norm, self.clipped.skipped_steps = self.found()
+        self._ledger, self._on_device = Ledger(self.rule, reaches), None
+
+    def found(self) -> tuple[Tensor, Tensor]:
+        """Return copies of what clipping has found, which replays of a graph change in place."""
+        source = self._on_device or self.clipped
+        return source.grad_norm.clone(), source.skipped_steps.clone()
 
     def ledger(self, groups: list[dict[str, Any]], states: dict[Any, Any]) -> Ledger:
         """Return the reaches. It waits for a GPU that has them."""
@@ -76,10 +90,10 @@ class Engine:
         """Bring the counts and the reaches to the host."""
         if self._on_device:
             capture.refuse(capture.NOT_WARM)
-            self._ledger = self.ledger(groups, states)
+            ledger = self.ledger(groups, states)
             for key, state in self.with_ints(states).items():
                 states[key]["step"] = state["step"]
-            self._on_device = None
+            self.load(ledger.entries)
 
     def step(self, live: Live, max_grad_norm: float | None) -> None:
         """Apply one step. Whatever can be refused is refused before anything is written."""
@@ -93,8 +107,15 @@ class Engine:
                     return
             capture.refuse(capture.NOT_ON_ONE_GPU)
         if self._on_device:
+            if any(reserve.kept for reserve in self._reserves.values()):
+                warnings.warn(capture.DETACHED, stacklevel=2)
             self.hand_back(live.param_groups, live.all_states)
+        self._step_on_host(live, columns, max_grad_norm)
 
+    def _step_on_host(
+        self, live: Live, columns: Columns | None, max_grad_norm: float | None
+    ) -> None:
+        """Step with counts that the host knows. `columns` are this step's, if they were found."""
         counts: list[Any] = [state.get("step") for state in live.states]
         in_tensors: dict[int, Tensor] = {}
         if len(counts) != len(self._counts) or not all(map(operator.is_, counts, self._counts)):
@@ -107,12 +128,14 @@ class Engine:
         plan, addresses = self.tracker.plan, self.tracker.addresses
         if plan.eager and self.compile is None and not self._warned:
             self._warn_of_failure(plan)
+        if self._ledger.is_on:
+            self._ledger.follow(live, self.tracker.is_new)
         if max_grad_norm and not self._clip(columns, cohorts, max_grad_norm):
             return
 
         private.increment_version(live.wholes)  # now, while the parameters are in the cache
         if self._ledger.is_on:
-            self._ledger.advance(cohorts, live, self.tracker.is_new)
+            self._ledger.advance(cohorts, live)
         is_one = len(cohorts.keys) == 1
         self._counts = [counts[0] + 1] * len(counts) if is_one else [x + 1 for x in counts]
         counting = map(operator.setitem, live.states, repeat("step"), self._counts)
@@ -163,34 +186,59 @@ class Engine:
             self._warn(f"{layout.FAILED} ({error})")
             return None
 
+    def _counts_on_device(self, live: Live) -> DeviceCounts:
+        """See that the GPU has every live leaf's count, where any graph has had it."""
+        counts = self._on_device
+        if counts and counts.has_room(live):
+            if not (absent := counts.absent(live)):
+                return counts
+            if not counts.are_newcomers(live, absent):
+                counts = None
+        capture.refuse(capture.NOT_WARM)
+        if not counts or not counts.has_room(live):
+            self.hand_back(live.param_groups, live.all_states)
+            if not (counts := self._device_counts) or not counts.has_room(live):
+                counts = self._device_counts = DeviceCounts(live)
+            counts.clear()
+            counts.grad_norm.copy_(self.clipped.grad_norm, non_blocking=True)
+            counts.skipped_steps.copy_(self.clipped.skipped_steps, non_blocking=True)
+        counts.join(live, self._ledger)
+        self._on_device = counts
+        return counts
+
+    def _uploading(self, counts: DeviceCounts, live: Live) -> Any:
+        """Return the context in which a step uploads: the reserve's, during a capture."""
+        if self.capturable:
+            if counts.device not in self._reserves:
+                self._reserves[counts.device] = uploads.Reserve(counts.device)
+            reserve = self._reserves[counts.device]
+            if uploads.is_capturing():
+                if len(self.tracker.plan.devices) > 1:
+                    capture.refuse(capture.NOT_ON_ONE_GPU)
+                reserve.kept.append(counts)
+                return reserve.in_use()
+            reserve.refill(_RESERVE * (counts.size + len(live.options)))
+        return contextlib.nullcontext()
+
     @torch.no_grad()
     def _step_on_device(
         self, live: Live, columns: Columns, schedule: DeviceSchedule, max_grad_norm: float | None
     ) -> None:
         """Step without learning the counts, the options that are tensors, or the norm."""
-        counts, tracker, clipped = self._on_device, self.tracker, self.clipped
-        if not counts or not counts.take(live, self._ledger):
-            self.hand_back(live.param_groups, live.all_states)
-            counts = self._on_device = DeviceCounts(live, clipped.grad_norm, clipped.skipped_steps)
-            counts.take(live, self._ledger)
-            self._reserve = uploads.Reserve(counts.device) if self.capturable else None
-        if len(tracker.plan.devices) > 1:
-            capture.refuse(capture.NOT_ON_ONE_GPU)
-        is_captured = self._reserve and uploads.is_capturing()
-        if self._reserve and not is_captured:
-            self._reserve.refill(_RESERVE * (counts.size + len(live.options)))
-
-        with self._reserve.in_use() if self._reserve and is_captured else contextlib.nullcontext():
+        counts, tracker, clipped = self._counts_on_device(live), self.tracker, self.clipped
+        with self._uploading(counts, live):
             of_leaves, squares = list(range(len(live.params))), None
             if max_grad_norm:
                 squares = norm.squares(self.rule, tracker, columns["grad"], of_leaves)
             private.increment_version(live.wholes)
             with interrupts.held():
                 leaves = live.positions, live.groups, live.options
-                rows = schedule.run(counts.progress, *leaves, max_grad_norm, squares)
-                cohorts = Cohorts([], of_leaves, rows, usual=False)
+                found = schedule.run(counts.progress, *leaves, max_grad_norm, squares)
+                singles = {(counts.device, torch.float32): found.singles}
+                cohorts = Cohorts([], of_leaves, found.doubles, usual=False, converted=singles)
                 context = Context(self.rule, tracker.plan, columns, cohorts)
                 sweeps.run(context, tracker.addresses, tracker.staging)
+                found.count()
                 clipped.grad_norm, clipped.skipped_steps = counts.grad_norm, counts.skipped_steps
 
     def _warn_of_failure(self, plan: Plan) -> None:

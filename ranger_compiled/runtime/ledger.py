@@ -101,7 +101,7 @@ class Ledger:
         """Give every cohort an entry, the idle ones too, and drop the entries of no cohort."""
         sizes, entries = [len(group["params"]) for group in live.param_groups], {}
         if self._sizes is not None and sizes[: len(self._sizes)] != self._sizes:
-            # Parameters may have changed groups.
+            # Parameters may have changed groups. Under no group, `find` goes by the count alone.
             self.entries = {(x, -1 - i): y for i, ((x, _), y) in enumerate(self.entries.items())}
         for key, cohort in members(live.param_groups, live.all_states).items():
             if (entry := self.find(key)) is None:
@@ -109,15 +109,15 @@ class Ledger:
             entries[key] = entry
         self.entries, self._sizes = entries, sizes
 
-    def advance(self, cohorts: Cohorts, live: Live, is_new: bool) -> None:
-        """Add the limits to each cohort's coefficients, and file its reach under its next count.
-
-        `is_new` says that other leaves are live than at the last step.
-        """
+    def follow(self, live: Live, is_new: bool) -> None:
+        """Notice a change of groups. `is_new` says that other leaves are live than last time."""
         if self._sizes is None or (
             is_new and self._sizes != [len(group["params"]) for group in live.param_groups]
         ):
             self._survey(live)
+
+    def advance(self, cohorts: Cohorts, live: Live) -> None:
+        """Add the limits to each cohort's coefficients, and file its reach under its next count."""
         if isinstance(cohorts.coefficients, Tensor):
             afters = self._advance_on_device(cohorts, live)
         else:

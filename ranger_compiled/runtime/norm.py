@@ -19,6 +19,11 @@ Groups = tuple[Any, ...]  # the process groups among which a parameter is split
 _SMALL = 1 << 12  # elements, up to which a copy is quicker than ops of its own
 
 
+def _is_sound(total: float) -> bool:
+    """A CPU kernel sums in the working dtype, which may have overflowed or underflowed."""
+    return 1e-25 < total < math.inf
+
+
 def squares_on_host(rule: Rule, tracker: Tracker, grads: list[Tensor], cohorts: list[int]) -> float:
     """Return the sum as a number. Ops on tensors would add a third to a small model's step."""
     plan, total = tracker.plan, 0.0
@@ -27,7 +32,7 @@ def squares_on_host(rule: Rule, tracker: Tracker, grads: list[Tensor], cohorts: 
     for batch in plan.batches:
         batch.point(tracker.addresses, cohorts)
         total += batch.kernel.squares_on_host(batch.table)
-    return total if math.isfinite(total) else squares(rule, tracker, grads, cohorts).item()
+    return total if _is_sound(total) else squares(rule, tracker, grads, cohorts).item()
 
 
 @torch.no_grad()
@@ -45,9 +50,9 @@ def squares(rule: Rule, tracker: Tracker, grads: list[Tensor], cohorts: list[int
     for batch in plan.batches:
         batch.point(addresses, cohorts)
         for groups, part in _by_kernel(batch):
-            if batch.kernel.variant.target.runs_behind or part.isfinite():
+            if batch.kernel.variant.target.runs_behind or _is_sound(part.item()):
                 parts[groups].append(part)
-            else:  # it may have overflowed, as a CPU kernel sums in the working dtype
+            else:
                 members = [batch.members[place] for place in batch.by_split[groups]]
                 parts[groups] += _eagerly(rule, [grads[i] for i in members])
     for groups, members in plan.eager_by_split.items():

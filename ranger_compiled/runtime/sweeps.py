@@ -18,7 +18,8 @@ from ranger_compiled.runtime.plan import Batch
 def run(context: Context, addresses: dict[str, list[int]], staging: dict[int, Staging]) -> None:
     """Take a step that needs more than one call of each kernel."""
     plan, columns, program = context.plan, context.columns, context.rule.program
-    for i in () if context.cohorts.usual else plan.scattered:
+    usual = context.cohorts.usual
+    for i in () if usual else plan.scattered:
         restart.restart(context.tensors(i), context.of(i)[1], columns["param"][i].ndim)
     copies, addresses = {}, dict(addresses)
     for i, how in staging.items():
@@ -38,11 +39,13 @@ def run(context: Context, addresses: dict[str, list[int]], staging: dict[int, St
         (_reduce_rows if sweep.is_over_rows else _reduce_totals)(context, index)
     singles = _next_singles(context) if program.single else {}
 
+    launches, given = [], []  # all is allocated before anything is written
     for batch in plan.batches:
-        given = _give_row_values(context, batch, -1)
+        given += _give_row_values(context, batch, -1)
         known = _coefficients(context, batch), _totals(context, batch)
-        batch.kernel.prepare_update(batch.table, *known, context.cohorts.usual)()
-        del given
+        launches.append((batch.kernel.prepare_update(batch.table, *known, usual), known))
+    for launch, _ in launches:
+        launch()
     if plan.eager:
         eager.update(context)
     for (slot, i), copy in copies.items():

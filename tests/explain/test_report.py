@@ -18,9 +18,11 @@ def test_the_sources_are_those_of_the_kernels_that_step_calls(device, monkeypatc
         compile=True,
     )
     before = {kernel.source for kernel in optimizer.explain().kernels}
-    called, call = set(), Kernel.update
+    called, call = set(), Kernel.prepare_update
     monkeypatch.setattr(
-        Kernel, "update", lambda self, *x: called.add(self.generated.source) or call(self, *x)
+        Kernel,
+        "prepare_update",
+        lambda self, *x: called.add(self.generated.source) or call(self, *x),
     )
     train(optimizer, 8)
     assert before == called == {kernel.source for kernel in optimizer.explain().kernels}

@@ -1,6 +1,7 @@
 """Stand-ins for CUDA's graphs, streams and events, over the simulated GPU."""
 
 import contextlib
+import itertools
 import time
 from unittest import mock
 
@@ -87,17 +88,33 @@ class _Event:
 
 
 class _Stream:
+    """Every third is the one that captures, as one of torch's 32 is."""
+
+    _handed_out = itertools.count()
+
     def __init__(self, device=None):
-        pass
+        self.captures = next(self._handed_out) % 3 == 0
 
     def wait_event(self, event):
         assert event.time, "the event was never recorded"
 
 
+@contextlib.contextmanager
+def _on(stream):
+    if stream.captures:
+        yield
+        return
+    with (
+        _disable_current_modes(),
+        mock.patch.object(torch.cuda, "is_current_stream_capturing", lambda: False),
+    ):
+        yield
+
+
 def install(monkeypatch):
     """Have `torch.cuda.graph` record, and take options that are tensors to be on the GPU."""
     stand_ins = {"CUDAGraph": Graph, "graph": _capture, "Event": _Event, "Stream": _Stream}
-    stand_ins |= {"current_stream": _Stream, "stream": lambda _: _disable_current_modes()}
+    stand_ins |= {"current_stream": _Stream, "stream": _on}
     for name, x in stand_ins.items():
         monkeypatch.setattr(torch.cuda, name, x)
     monkeypatch.setattr(options, "_is_readable", lambda x: False)

@@ -33,7 +33,7 @@ print(batch.kernel.module.kernel.__self__.__file__)
 
 
 def test_ctrl_c_waits_for_a_compile_and_is_not_taken_for_its_failure():
-    def killed(variant):
+    def killed(*_):
         signal.raise_signal(signal.SIGINT)
         finished.append(True)
         raise RuntimeError("the same key killed the C++ compiler")

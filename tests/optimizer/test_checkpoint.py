@@ -292,3 +292,14 @@ def test_the_users_own_entries_are_loaded_and_share_no_memory():
     assert state["note"] == "pruned"
     torch.testing.assert_close(state["mask"], mask)
     assert state["mask"].data_ptr() != mask.data_ptr()
+
+
+def test_a_load_fills_every_option_that_is_a_tensor():
+    decay, beta1 = torch.tensor(0.0), torch.tensor(0.0)
+    optimizer = Ranger(parameters(), weight_decay=decay, betas=(beta1, 0.9))
+    optimizer.load_state_dict(
+        Ranger(parameters(), weight_decay=0.5, betas=(0.25, 0.9)).state_dict()
+    )
+    (group,) = optimizer.param_groups
+    assert group["weight_decay"] is decay and group["betas"][0] is beta1
+    assert (decay, beta1) == (0.5, 0.25)

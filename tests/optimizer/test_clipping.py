@@ -156,6 +156,30 @@ def test_a_skipped_step_leaves_idle_and_late_parameters_their_own_counts(make):
     assert_same(ours, clean)
 
 
+def test_a_skipped_step_does_not_hide_a_change_of_groups(device, compile):
+    def run(skips):
+        a, b, moved = params = [torch.zeros(4, device=device) for _ in range(3)]
+        groups = [{"params": [a, moved], "lr": 1.0}, {"params": [b], "lr": 1e-5}]
+        optimizer = Ranger(groups, max_grad_norm=1.0, compile=compile)
+        for t, value in enumerate([1.0] * 10 + [math.nan] * skips + [1.0] * 2):
+            if t == 10:
+                groups[1]["params"].append(groups[0]["params"].pop())
+            for param in params:
+                param.grad = torch.full_like(param, value)
+            optimizer.step()
+        return moved
+
+    assert torch.equal(run(skips=1), run(skips=0))
+
+
+def test_the_smallest_gradients_have_a_norm(make):
+    optimizer = make([(4,)], max_grad_norm=1.0)
+    (param,) = params_of(optimizer)
+    param.grad = torch.full_like(param, 1e-25)
+    optimizer.step()
+    assert optimizer.grad_norm.item() == pytest.approx(2e-25, rel=1e-6, abs=0)
+
+
 @pytest.mark.parametrize("resumed", [False, True])
 def test_overwritten_weights_are_still_kept(make, resumed):
     optimizer = train(make(max_grad_norm=1.0, lr=1e-3), 11)

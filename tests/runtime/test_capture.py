@@ -1,11 +1,13 @@
 """Steps that are counted on the GPU, and their replays from CUDA graphs."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
 
 from ranger_compiled import Ranger
+from ranger_compiled.kernels.kernel import Kernel
 from tests import rules
 from tests.training import assert_same, gradients, parameters, params_of, set_gradients, train
 
@@ -85,6 +87,52 @@ def test_two_graphs_and_ordinary_steps_take_turns(gpu):
         ways[t % 3](t)
     plain = train(Ranger(parameters(device=gpu), lr=0.1, compile=True), 14)
     assert_same(ours, plain, tolerance=1e-6)
+
+
+def test_a_graph_outlasts_the_reset_of_another_parameters_state(gpu):
+    optimizer = Ranger(parameters([(3, 8)] * 2, gpu), compile=True, capturable=True)
+    first, second = params_of(train(optimizer, 1))
+    grad, second.grad = second.grad, None
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        optimizer.step()
+    del optimizer.state[second]
+    kept, first.grad, second.grad = first.grad, None, grad
+    optimizer.step(), graph.replay(), graph.replay()
+    assert [int(optimizer.state[x]["step"]) for x in (first, second)] == [3, 1]
+    first.grad, second.data = kept, first.data
+    with pytest.warns(UserWarning, match="counts move to the host"):
+        optimizer.step()
+
+
+def test_what_clipping_found_follows_replays_after_a_compiled_step(gpu):
+    options = {"max_grad_norm": 1.0, "compile": True, "capturable": True}
+    optimizer = train(Ranger(parameters(device=gpu), **options), 1)
+    replay = captured(optimizer)
+    optimizer._clipped.skipped_steps = optimizer.skipped_steps  # as a compiled step leaves it
+    replay(1, spoil=True), replay(2, spoil=True)
+    assert optimizer.skipped_steps == 2
+
+
+@pytest.mark.parametrize("steps", [0, 5])
+def test_a_step_that_runs_out_of_memory_changes_nothing(gpu, steps):
+    def make():
+        params = parameters([(3, 8), (3, 7)], gpu)
+        return Ranger(params, lr=0.1, compile=True, capturable=True)
+
+    wanted, optimizer = train(make(), 8), train(make(), steps)
+    real = iter([Kernel.prepare_update])
+
+    def prepare(*arguments):
+        if method := next(real, None):
+            return method(*arguments)
+        raise torch.OutOfMemoryError
+
+    with (
+        mock.patch.object(Kernel, "prepare_update", prepare),
+        pytest.raises(torch.OutOfMemoryError),
+    ):
+        train(optimizer, 1, start=steps)
+    assert_same(train(optimizer, 8 - steps, start=steps), wanted)
 
 
 def test_replays_keep_overwritten_weights(gpu):
