@@ -21,6 +21,7 @@ lint: .venv/dev
 SIMULATED := tests/gpu_simulation tests/runtime tests/functional/test_precision.py
 SIMULATED += tests/optimizer/test_maths.py tests/optimizer/test_rules.py
 SIMULATED += tests/optimizer/test_overwritten.py tests/optimizer/test_clipping.py
+SIMULATED += tests/optimizer/test_ranger21.py
 test-triton: .venv-triton/ready
 	.venv-triton/bin/python $(PYTEST) --simulate-gpu=90 $(SIMULATED)
 	.venv-triton/bin/python $(PYTEST) --simulate-gpu=80 tests/gpu_simulation

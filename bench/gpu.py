@@ -4,6 +4,7 @@ from functools import partial
 
 import torch
 
+from bench import family
 from bench.clipping import after_clipping, clipping
 from bench.startup import cold_and_warm
 from bench.steps import bandwidth_probe, bytes_per_element, elements
@@ -64,6 +65,20 @@ def clipped(device):
             "time / clip and AdamW": ms["ours"] / ms["AdamW"],
             "x faster than clip and peer": ms["peer"] / ms["ours"],
             "alone: time / clip and AdamW": ms["ours alone"] / ms["AdamW alone"],
+        }
+
+
+def ranger21(device):
+    """Ranger21, against the foreach peer and fused AdamW"""
+    builders = {"ours": partial(checked, family.ours), "AdamW": partial(Run, adamw)}
+    builders["peer"] = partial(Run, family.PEERS["foreach"])
+    for name, dtype in LARGE[:1] + SMALL:
+        ms = _times(name, dtype, device, builders)
+        yield {
+            "workload": name,
+            "ms": ms["ours"],
+            "time / AdamW": ms["ours"] / ms["AdamW"],
+            "x faster than peer": ms["peer"] / ms["ours"],
         }
 
 

@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from bench import family
 from bench.timing import CYCLE, Run, ours
 from bench.workloads import SHAPES
 from ranger_compiled.kernels import uploads
@@ -32,7 +33,7 @@ def watched(step):
     """Call `step`, and return what it asked of the GPU."""
     from triton.runtime import JITFunction
 
-    asked, run, move = Asked(), JITFunction.run, uploads._moved
+    asked, run, move = Asked(), JITFunction.run, uploads.moved
 
     class Ops(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, arguments=(), keywords=None):
@@ -50,7 +51,7 @@ def watched(step):
 
     with (
         mock.patch.object(JITFunction, "run", launch),
-        mock.patch.object(uploads, "_moved", upload),
+        mock.patch.object(uploads, "moved", upload),
         Ops(),
     ):
         step()
@@ -84,6 +85,7 @@ def launches(device):
             "kB": sum(plain.uploads) / 1000,
             "with 50 rates on the GPU": count(partial(rates_on, device)).launches,
             "with max_grad_norm": count(partial(ours, max_grad_norm=1.0)).launches,
+            "Ranger21": count(family.ours).launches,
         }
 
 

@@ -9,10 +9,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ranger_compiled.ir import Rule, spec
+from ranger_compiled.ir import Rule, extras, ranger21, spec
 
 _STORAGE = {"state_dtype": None, "seed": 0}  # every rule has these beside its own
-_NEVER_TENSORS = "k", "n_sma_threshold", *_STORAGE
+_STEPS = "num_warm_up_iterations", "num_warm_down_iterations"
+_NEVER_TENSORS = (
+    "k",
+    "n_sma_threshold",
+    "lookahead_merge_time",
+    "num_iterations",
+    *_STEPS,
+    *_STORAGE,
+)
+_FOR_NONE = {**extras.DEFAULTS, "agc_clipping_value": math.inf}
+_FOR_NONE |= dict.fromkeys(_STEPS, ranger21.AUTOMATIC)
 _RHO_INF = spec.RANGER.program.scalars(spec.rho_inf, inputs=[spec.beta2])
 
 
@@ -52,13 +62,35 @@ _RANGES = {
     "k": _Range(int, lambda x: 1 <= x < 2**53 and x % 1 == 0, "a whole number, 1 or more"),
     "seed": _Range(int, lambda x: 0 <= x < 2**63 and x % 1 == 0, "a whole number in [0, 2**63)"),
     "max_grad_norm": _POSITIVE,
+    "adanorm_r": _Range(float, lambda x: 0 <= x <= 1, "a number in [0, 1]"),
     "n_sma_threshold": _Range(float, lambda x: 4 <= x < math.inf, "4 or more, where r_t is real"),
+}
+_COUNT = _Range(int, lambda x: -1 <= x < 2**53 and x % 1 == 0, "None or a whole number, 0 or more")
+_RANGER21_RANGES = _RANGES | {
+    "num_iterations": _RANGES["k"],
+    "lookahead_merge_time": _RANGES["k"],
+    "lookahead_blending_alpha": _RANGES["alpha"],
+    "beta0": _BETA,
+    "beta_softplus": _Range(float, lambda x: 0 < x < math.inf, "a finite number above 0"),
+    "agc_clipping_value": _Range(float, lambda x: x >= 0, "None or a number, 0 or more"),
+    **dict.fromkeys(["agc_eps", "warm_down_min_lr", "norm_loss_factor"], _NON_NEGATIVE),
+    **dict.fromkeys(_STEPS, _COUNT),
 }
 
 
-def check_rule(rule: Any) -> None:
+def check_rule(rule: Any, option: str = "lr", base: str = "spec.RANGER") -> None:
+    """Raise unless `rule` is a Rule with that option, as an edit of `base` is."""
     if not isinstance(rule, Rule):
-        raise TypeError(f"rule must be a Rule, such as spec.RANGER.edit(...), but is {rule!r}")
+        raise TypeError(f"rule must be a Rule, such as {base}.edit(...), but is {rule!r}")
+    if option not in rule.options:
+        raise TypeError(f"this optimizer needs an edit of {base}, but its rule has no {option}")
+
+
+def lookahead(group: Mapping[str, Any]) -> tuple[int, Any]:
+    """Return a group's k and α, under either optimizer's names."""
+    if "n_sma_threshold" in group:
+        return group["k"], group["alpha"]
+    return group["lookahead_merge_time"], group["lookahead_blending_alpha"]
 
 
 def names(rule: Rule) -> tuple[str, ...]:
@@ -105,7 +137,9 @@ def _checked(rule: Rule, name: str, value: Any) -> Any:
         raise ValueError(f"state_dtype must be None or torch.bfloat16, but is {value!r}")
     if isinstance(value, Tensor) and value.numel() == 1 and name in real_names(rule):
         return value  # reading it would stall a device or break a trace
-    allowed = _FLAG if name in rule.flags else _RANGES.get(name, _NUMBER)
+    ranges = _RANGER21_RANGES if ranger21.is_base_of(rule) else _RANGES
+    allowed = _FLAG if name in rule.flags else ranges.get(name, _NUMBER)
+    value = _FOR_NONE.get(name) if value is None else value
     try:
         number = float(value) if isinstance(value, str) else value  # YAML reads 1e-3 as text
         if allowed.holds(number):
@@ -122,7 +156,7 @@ def max_grad_norm(value: Any) -> float | None:
 
 def _options(rule: Rule, named: dict[str, Any], device: torch.device | None) -> Options:
     """Gather values that were each checked, and check that they agree."""
-    beta2, threshold = named["beta2"], named["n_sma_threshold"]
+    beta2, threshold = named["beta2"], named.get("n_sma_threshold")
     waits = "degenerated_to_sgd" in rule.program.conditions and not named["degenerated_to_sgd"]
     if waits and not isinstance(beta2, Tensor):
         (rho_inf,) = _RHO_INF.on_floats(beta2)
@@ -143,8 +177,8 @@ def parse(rule: Rule, given: Mapping[str, Any]) -> Options:
     known = defaults(rule)
     for name in given:
         if name not in known:
-            listed = ", ".join([*known, "max_grad_norm"])
-            raise TypeError(f"Ranger has no option {name!r}. It has: {listed}")
+            listed = ", ".join([*known, *extras.open_to(rule), "max_grad_norm"])
+            raise TypeError(f"the optimizer has no option {name!r}. It has: {listed}")
     group = {**known, **given}
     group["beta1"], group["beta2"] = _pair(group["betas"])
     named = {name: _checked(rule, name, group[name]) for name in names(rule)}

@@ -57,7 +57,7 @@ def test_a_negative_lr_is_refused_unless_a_schedule_ends_on_it():
     assert {state["step"] for state in train(optimizer, 1).state.values()} == {21}
 
 
-@pytest.mark.parametrize("name", ["foreach", "N_sma_threshhold", "weight_decy"])
+@pytest.mark.parametrize("name", ["N_sma_threshold", "adanrom", "weight_decy"])
 def test_an_unknown_keyword_is_named(name):
     with pytest.raises(TypeError, match=name):
         Ranger(parameters(), **{name: 1})

@@ -50,18 +50,26 @@ def _explain(arguments: argparse.Namespace) -> None:
         print({"graph": kernel.graph, "kernel": kernel.source, "code": kernel.code}[stage])
 
 
+def _effective(arguments: argparse.Namespace, t: int, r_t: float | None) -> float | None:
+    """r_t holds the bias correction of v, which AdamW makes too."""
+    return r_t and arguments.alpha * r_t / (1 - arguments.beta2**t) ** 0.5
+
+
 def _schedule(arguments: argparse.Namespace) -> None:
     given = {"betas": (0, arguments.beta2), "n_sma_threshold": arguments.threshold}
+    given["alpha"] = arguments.alpha
     settings = options.parse(spec.RANGER, {**given, "degenerated_to_sgd": True})
     first = formulas.first_rectified_step(settings)
     last = max(12, 2 * (first or 0), round(10 / (1 - arguments.beta2)))
     if arguments.plot:
         _plot(arguments, settings, last)
     decades = (n * 10**power for power in range(1, 20) for n in (1, 2, 5))
-    print(f"{'t':>10} {'rho_t':>14} {'r_t':>10}")
+    print(f"{'t':>10} {'rho_t':>14} {'r_t':>10} {'effective':>10}")
     for t in sorted({*range(1, 11), first or 1, *(t for t in decades if t <= last)}):
         rho_t, r_t = formulas.rectification(t, settings)
-        print(f"{t:>10} {rho_t:>14.4f} {'-' if r_t is None else format(r_t, '.6f'):>10}")
+        cells = ["-" if x is None else f"{x:.6f}" for x in (r_t, _effective(arguments, t, r_t))]
+        print(f"{t:>10} {rho_t:>14.4f} {cells[0]:>10} {cells[1]:>10}")
+    print("effective is the part of AdamW's progress at the same lr that outlasts a sync.")
     print(f"The first rectified step is {first}." if first else "No step is ever rectified.")
 
 
@@ -100,6 +108,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     schedule = commands.add_parser("schedule", help="tabulate the implicit warm-up")
     schedule.add_argument("--beta2", type=float, default=spec.DEFAULTS["beta2"])
     schedule.add_argument("--threshold", type=float, default=spec.DEFAULTS["n_sma_threshold"])
+    schedule.add_argument("--alpha", type=float, default=spec.DEFAULTS["alpha"])
     schedule.add_argument("--plot", metavar="FILE", help="also draw it, as .png, .svg or .pdf")
     schedule.set_defaults(run=_schedule)
     arguments = parser.parse_args(argv)

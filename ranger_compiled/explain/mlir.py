@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ranger_compiled import functional, options
 from ranger_compiled.functional import precision
-from ranger_compiled.ir import Rule, spec
+from ranger_compiled.ir import Rule, extras, spec
 
 _OUTPUT_TYPES = {"torch": "torch", "linalg": "linalg-on-tensors"}
 
@@ -60,6 +60,8 @@ def export_mlir(
         raise TypeError("lr is an input of the exported function: pass it at each call instead")
     if hyperparameters.pop("max_grad_norm", None) is not None:
         raise TypeError("max_grad_norm needs every gradient, but the module steps one parameter")
+    options.check_rule(rule)
+    rule, hyperparameters = extras.applied(rule, hyperparameters)
     state_dtype = options.parse(rule, hyperparameters).state_dtype
     buffers = precision.state_dtypes(rule, dtype, state_dtype)
     if dtype.is_complex:

@@ -14,7 +14,7 @@ from torch import Tensor
 from ranger_compiled import options
 from ranger_compiled.explain import formulas
 from ranger_compiled.functional import precision
-from ranger_compiled.ir import Rule, reach, spec
+from ranger_compiled.ir import Rule, ranger21, reach, spec
 from ranger_compiled.kernels.kernel import Kernel
 from ranger_compiled.runtime import inputs, layout, memory, sharding
 
@@ -74,7 +74,9 @@ def _passes(one: layout.Layout) -> list[list[str]]:
     return [
         [slot for slot in slots if program.symbol_for(slot) in sweep.elements.inputs]
         for sweep in (program.norm, *program.sweeps[:-1])
-        if sweep and (not sweep.is_over_rows or one.variant.rows != "whole")
+        if sweep
+        and sweep.reads_elements
+        and (not sweep.is_over_rows or one.variant.rows != "whole")
     ]
 
 
@@ -89,7 +91,7 @@ def bytes_per_element(one: layout.Layout, k: int) -> float:
 
 def _beginning(rule: Rule, group: dict[str, Any], settings: options.Options) -> str:
     if any(
-        rule.equations[x] != spec.RANGER.equations[x]
+        rule.equations.get(x) != spec.RANGER.equations[x]
         for x in (*spec.SCHEDULE, spec.theta_fast, spec.theta_t)
     ):
         return "The rule has a schedule or a step of its own."
@@ -126,7 +128,7 @@ class Report:
                     name = names[place] if place < len(names) else f"{index}.{place}"
                     tensors = _tensors(rule, param, state.get(param, {}), settings, name)
                     found, staging = layout.describe(rule, param, tensors, settings, compile)
-                    leaves.append(_Leaf(name, found, bool(staging), int(plain["k"])))
+                    leaves.append(_Leaf(name, found, bool(staging), options.lookahead(plain)[0]))
                     starts.append(memory.address(tensors["param"]))
         self._describe(leaves, memory.overlapping(starts, [x.layout.extent for x in leaves]))
 
@@ -137,17 +139,20 @@ class Report:
         self._notes.append(
             "bytes/step is the least that those parameters move, averaged over a Lookahead cycle."
         )
-        if obstacle := reach.obstacle(rule):
+        if "slow_buffer" not in rule.buffers:
+            self._notes.append("Lookahead is off.")
+        elif obstacle := reach.obstacle(rule):
             self._notes.append(
                 f"Overwritten weights are not noticed under this rule, as {obstacle}. "
                 "Call reset_slow_weights() after setting any."
             )
         else:
             self._notes.append("Overwritten weights are kept: Lookahead restarts in their rows.")
-        edits = [
-            f"  {x} = {y}" for x, y in rule.equations.items() if spec.RANGER.equations.get(x) != y
-        ]
-        self._notes += ["The rule differs from Ranger in:", *edits] if edits else []
+        name, base = "Ranger", spec.RANGER
+        if ranger21.is_base_of(rule):
+            name, base = "Ranger21", ranger21.RANGER21
+        edits = [f"  {x} = {y}" for x, y in rule.equations.items() if base.equations.get(x) != y]
+        self._notes += [f"The rule differs from {name} in:", *edits] if edits else []
 
     def _describe(self, leaves: list[_Leaf], tied: set[int]) -> None:
         served: dict[Kernel, list[_Leaf]] = defaultdict(list)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ranger_compiled import options
 from ranger_compiled.functional import leaf, precision, schedule
-from ranger_compiled.ir import Rule, spec
+from ranger_compiled.ir import Rule, extras, spec
 from ranger_compiled.ir.lower import Sweep
 from ranger_compiled.ir.printer import tensor
 from ranger_compiled.private import pytree
@@ -20,9 +20,16 @@ class _Leaf(NamedTuple):
     values: leaf.Values
 
 
-def init(params: Any, *, state_dtype: torch.dtype | None = None, rule: Rule = spec.RANGER) -> Any:
+def init(
+    params: Any,
+    *,
+    state_dtype: torch.dtype | None = None,
+    rule: Rule = spec.RANGER,
+    adanorm: bool = False,
+) -> Any:
     """Return the state for `params`: the same tree, with a dict of tensors at each leaf."""
     state_dtype = options.parse(rule, {"state_dtype": state_dtype}).state_dtype
+    rule = extras.added(rule, ["adanorm"] if adanorm and "adanorm" not in rule.options else [])
 
     def state(param: Tensor) -> leaf.State:
         count = param.new_zeros((), dtype=torch.int64)
@@ -50,6 +57,8 @@ def step(
         max_grad_norm: clips the gradients, and skips the step if their norm is not finite.
         **hyperparameters: those of `Ranger` and of the rule. The real-valued ones may be tensors.
     """
+    options.check_rule(rule)
+    rule, hyperparameters = extras.applied(rule, hyperparameters)
     settings = options.parse(rule, hyperparameters)
     if not isinstance(max_grad_norm, Tensor):
         max_grad_norm = options.max_grad_norm(max_grad_norm)
@@ -105,7 +114,8 @@ def _check(rule: Rule, tensors: leaf.Tensors, settings: options.Options, label: 
     found = {slot: x.dtype for slot, x in tensors.items() if slot not in ("grad", "param")}
     if found != wanted:
         raise ValueError(
-            f"{label} needs {wanted}, but has {found}. Make its state with init(), for this rule."
+            f"{label} needs {wanted}, but has {found}. "
+            "Make its state with init(), for this rule and this adanorm."
         )
     for slot, x in tensors.items():
         shape = () if slot in rule.program.single else tuple(param.shape)

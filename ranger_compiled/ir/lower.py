@@ -33,6 +33,7 @@ class Sweep(NamedTuple):
     row_sweeps: tuple["Sweep", ...]  # those whose results it needs, in order
     rows: Function  # from those results to the row values
     elements: Function  # to the arguments of `reductions`, or to the next stored values
+    reads_elements: bool = True  # if not, it reduces only totals, facts and coefficients
 
     @property
     def is_over_rows(self) -> bool:
@@ -147,7 +148,9 @@ class Program:
     @property
     def kernel_sweeps(self) -> list[Sweep]:
         """The sweeps that are calls of a kernel."""
-        return [x for x in (self.norm, *self.sweeps) if x and not x.is_over_rows]
+        return [
+            x for x in (self.norm, *self.sweeps) if x and x.reads_elements and not x.is_over_rows
+        ]
 
     def symbol_for(self, slot: str) -> str:
         """Return the name of the value that a slot holds, or is part of."""
@@ -291,7 +294,12 @@ class _Sweeps:
             if sweep.is_over_rows and wanted.intersection(sweep.elements.outputs):
                 row_sweeps.insert(0, sweep)
         reductions = tuple(stages.reductions[x] for x in reduced)
-        return Sweep(reductions, tuple(row_sweeps), rows, self.function(name, results))
+        is_of_totals = bool(reduced) and all(
+            stages.varying(stages.equations[x]) <= Varies.BY_PARAM == stages.varies[x]
+            for x in reduced
+        )
+        elements = self.function(name, results)
+        return Sweep(reductions, tuple(row_sweeps), rows, elements, not is_of_totals)
 
     def norm(self) -> Sweep:
         name, total = clipping.grad_squares.name, clipping.SQUARES

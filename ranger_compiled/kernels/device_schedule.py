@@ -106,8 +106,8 @@ def _schedule(rule: Rule, n: Any, inputs: dict[str, Tensor]) -> dict[str, Tensor
     results["later_count"] = torch.where(is_taken, t, inputs["count"])
     if not reach.obstacle(rule):
         before = [inputs[name] for name in reach.Reach._fields]
-        sync, *rest = (row[x.name] for x in reach.COEFFICIENTS)
-        after = reach.advance.on_tensors(*before, rounding, sync, *rest)
+        sync, *rest = map(row.__getitem__, reach.bound(rule).coefficients)
+        after = reach.bound(rule).advance.on_tensors(*before, rounding, sync, *rest)
         for name, old, new in zip(reach.Reach._fields, before, after, strict=True):
             results[f"later_{name}"] = torch.where(
                 is_taken, torch.where(new == new, new, reach.UNBOUNDED), old
@@ -232,9 +232,11 @@ def check(kernel: DeviceSchedule) -> None:
             wanted[schedule.CLIPPING] = lower.clip(9.0, 2.0)[1:]
         if not reach.obstacle(rule):
             named = dict(zip(rule.program.coefficients, wanted, strict=False))
-            sync, *rest = (named[x.name] for x in reach.COEFFICIENTS)
+            sync, *rest = map(named.__getitem__, reach.bound(rule).coefficients)
             wanted += [x * sync for x in before[: len(reach.LIMITS)]]
-            wanted += reach.advance(*before, precision.ROUNDING[torch.bfloat16], sync, *rest)
+            wanted += reach.bound(rule).advance(
+                *before, precision.ROUNDING[torch.bfloat16], sync, *rest
+            )
             row += after
         pair = torch.tensor([row, wanted], dtype=torch.float64)
         if not pair[0].allclose(pair[1], rtol=1e-9, atol=1e-12, equal_nan=True):

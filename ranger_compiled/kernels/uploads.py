@@ -21,14 +21,14 @@ def is_capturing() -> bool:
 
 def uploaded(numbers: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Return a number, or nested lists of them, on `device`."""
-    return _moved(torch.tensor(numbers, dtype=dtype, device="cpu"), device)
+    return moved(torch.tensor(numbers, dtype=dtype, device="cpu"), device)
 
 
 def uploaded_array(numbers: array, device: torch.device) -> Tensor:
-    return _moved(torch.frombuffer(numbers, dtype=_DTYPES[numbers.typecode]), device)
+    return moved(torch.frombuffer(numbers, dtype=_DTYPES[numbers.typecode]), device)
 
 
-def _moved(source: Tensor, device: torch.device) -> Tensor:
+def moved(source: Tensor, device: torch.device) -> Tensor:
     if reserve := _in_use.get():
         return reserve.hold(source)
     if device.type != "cuda" or source.nbytes <= _LONGEST_COPY:

@@ -6,6 +6,7 @@ the tensors' own records, a step on hundreds of tiny tensors takes a seventh les
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -63,3 +64,14 @@ def states(
             for i, buffer in zip(members, buffers, strict=True):
                 result[i][name] = buffer
     return result
+
+
+@torch.no_grad()
+def add_buffers(old: Rule, new: Rule, group: dict[str, Any], held: dict[Any, Any]) -> None:
+    """Give a group's states the buffers that only `new` has. Slow weights start as the weights."""
+    if names := [name for name in new.buffers if name not in old.buffers]:
+        for param in filter(held.get, group["params"]):
+            (made,) = states(new, [param], [group["state_dtype"]])
+            if "slow_buffer" in names:
+                made["slow_buffer"].copy_(param)
+            held[param] |= {name: made[name] for name in names}

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ranger_compiled import options
 from ranger_compiled.functional import leaf
-from ranger_compiled.ir import Rule, reach, spec
-from ranger_compiled.optimizer import allocate, clipping, peers
+from ranger_compiled.ir import Rule, extras, ranger21, reach, spec
+from ranger_compiled.optimizer import allocate, clipping
 from ranger_compiled.runtime import inputs, ledger
 from ranger_compiled.runtime.cohorts import Key
 
@@ -60,8 +60,8 @@ def write(
     return {**packed, "state": states | others}
 
 
-def read(rule: Rule, checkpoint: dict[str, Any], groups: list[Group]) -> Loaded:
-    """Return the groups, and a private copy of the state. Raise if it does not fit `groups`."""
+def check_outline(checkpoint: dict[str, Any], groups: list[Group]) -> None:
+    """Raise unless it is a checkpoint of an optimizer whose groups have these sizes."""
     if not {"state", "param_groups"} <= checkpoint.keys():
         raise ValueError(
             f"a checkpoint needs 'state' and 'param_groups', but has {list(checkpoint)[:5]}"
@@ -74,41 +74,47 @@ def read(rule: Rule, checkpoint: dict[str, Any], groups: list[Group]) -> Loaded:
             f"the checkpoint's groups have {found} parameters, but the optimizer's have {wanted}"
         )
     keys = {key for group in checkpoint["param_groups"] for key in group["params"]}
+    own = [x for key, x in checkpoint["state"].items() if key in keys]
     others = {key: x for key, x in checkpoint["state"].items() if key not in keys}
-    checkpoint = {
-        **checkpoint,
-        "state": {x: y for x, y in checkpoint["state"].items() if x in keys},
-    }
     if strays := {key for key, x in others.items() if isinstance(x, dict) and "exp_avg" in x}:
         raise ValueError(
             f"the checkpoint has state for parameters that are in none of its groups: {strays}"
         )
-    if checkpoint["state"] and not any(checkpoint["state"].values()):
+    if own and not any(own):
         raise ValueError(
             "every state in the checkpoint is empty. "
             "To load a flattened one, call get_optimizer_state_dict first."
         )
-    notice = ""
-    if any("format_version" not in group for group in checkpoint["param_groups"]):
-        checkpoint, notice = peers.convert(checkpoint, groups)
 
+
+def read(
+    given_rule: Rule, rule: Rule, checkpoint: dict[str, Any], groups: list[Group], notice: str
+) -> Loaded:
+    """Return the groups, and a private copy of the state. Raise if it does not fit `groups`.
+
+    `rule` is `given_rule` with the parts that the checkpoint uses. `notice` is a warning to give.
+    """
+    keys = {key for group in checkpoint["param_groups"] for key in group["params"]}
+    others = {key: x for key, x in checkpoint["state"].items() if key not in keys}
     new_groups, params, states, state_dtypes = [], [], [], []
     reaches: dict[Key, ledger.Entry] = {}
     loaded = copy.deepcopy(others)
     for index, (saved, group) in enumerate(zip(checkpoint["param_groups"], groups, strict=True)):
         reaches |= {(count, index): entry for count, entry in _reaches(saved).items()}
-        saved = _checked_group(rule, saved, group)
+        saved = options.defaults(rule) | _checked_group(given_rule, saved, group)
         settings = options.Reader(rule).read(saved)
         if settings.state_dtype != group["state_dtype"]:
             notice = f"The checkpoint's state_dtype={settings.state_dtype} replaces "
             notice += f"{group['state_dtype']}. If torch.distributed.checkpoint read it, the state "
             notice += "may have been rounded: load again, with the same state_dtype."
-        new_groups.append({**saved, **options.group_of(rule, settings), **marks(rule)})
+        new_groups.append({**saved, **options.group_of(rule, settings), **marks(given_rule)})
         for key, param in zip(saved["params"], group["params"], strict=True):
             if (state := checkpoint["state"].get(key)) and _is_put_away(param):
                 loaded[param] = copy.deepcopy(state)  # for when it is brought back
             elif state:
                 label = f"parameter {key} of the checkpoint"
+                if extras.ADANORM_BUFFER in rule.buffers:  # it may have been turned on since
+                    state = {extras.ADANORM_BUFFER: torch.zeros(()), **state}
                 inputs.check_state(rule, state, param, label)
                 if count := inputs.count(state["step"], label):
                     params.append(param)
@@ -162,14 +168,16 @@ def _reaches(saved: Group) -> dict[int, ledger.Entry]:
 
 def _checked_group(rule: Rule, saved: Group, group: Group) -> Group:
     """Return `saved`, with the values in `group` for any added options that it lacks."""
-    if missing := options.defaults(spec.RANGER).keys() - saved.keys():
-        raise ValueError(f"a group in the checkpoint lacks {', '.join(sorted(missing))}")
     if differing := {*saved.get("rule_buffers", spec.RANGER.buffers)} ^ {*rule.buffers}:
         raise ValueError(
             f"the checkpoint is from another rule: only one of the two has the buffer "
             f"{', '.join(sorted(differing))}. Build the optimizer with the rule of the saved run."
         )
-    return {x: group[x] for x in (*options.defaults(rule), clipping.KEY) if x in group} | saved
+    base = ranger21.RANGER21 if ranger21.is_base_of(rule) else spec.RANGER
+    if missing := options.defaults(base).keys() - saved.keys():
+        raise ValueError(f"a group in the checkpoint lacks {', '.join(sorted(missing))}")
+    added = *options.defaults(rule), *extras.DEFAULTS, clipping.KEY
+    return {x: group[x] for x in added if x in group} | saved
 
 
 @torch.inference_mode(False)  # the state has to outlive that mode

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ranger_compiled import options
 from ranger_compiled.functional import leaf, overwritten, precision
 from ranger_compiled.ir import Rule, reach
 from ranger_compiled.runtime import inputs, ledger, restart, sharding
@@ -16,10 +17,15 @@ class _Stepped(NamedTuple):
     param: Tensor
     state: leaf.State
     reach: ledger.Entry | None
+    alpha: float | Tensor
+
+
+def has_lookahead(rule: Rule) -> bool:
+    return "slow_buffer" in rule.buffers and "slow_buffer" not in rule.program.single
 
 
 def check_rule(rule: Rule) -> None:
-    if "slow_buffer" in rule.program.single:
+    if not has_lookahead(rule):
         raise RuntimeError("this rule has no slow weights: its phi_t does not follow the weights")
 
 
@@ -35,7 +41,8 @@ def stepped(
     result = []
     for key, cohort in ledger.members(groups, states).items():
         found = ledger.on_host(reaches.find(key))
-        result += [_Stepped(*x, found) for x in cohort if inputs.has_slow_weights(*x)]
+        _, alpha = options.lookahead(groups[key[1]])
+        result += [_Stepped(*x, found, alpha) for x in cohort if inputs.has_slow_weights(*x)]
     return result
 
 
@@ -81,7 +88,26 @@ def shown(leaves: Sequence[_Stepped]) -> Iterator[None]:
 
 @torch.no_grad()
 def reset(leaves: Sequence[_Stepped]) -> None:
-    for param, state, _ in leaves:
+    for param, state, *_ in leaves:
         state["slow_buffer"].copy_(param)
         if "residual" in state:
             state["residual"].zero_()
+
+
+def sync(leaves: Sequence[_Stepped]) -> None:
+    """Move φ towards θ, and set θ to it, as a step that syncs does last of all."""
+    with _writing(leaves):
+        for one in leaves:
+            held = {**one.state, "param": one.param, "slow_buffer": _slow_weights(one)}
+            slots = [x for x in overwritten.SLOTS if x in held]
+            local = {x: leaf.as_real(sharding.local(held[x]).to(one.param.device)) for x in slots}
+            theta = overwritten.weights(local)
+            phi = local["slow_buffer"].to(theta.dtype)
+            merged = torch.where(phi.isinf(), phi, phi + one.alpha * (theta - phi))
+            new = {"param": merged, "slow_buffer": merged}
+            if "residual" in local:
+                new["param"], new["residual"] = precision.split(merged, one.param.dtype)
+            for slot, x in new.items():
+                target = one.param if slot == "param" else one.state[slot]
+                leaf.as_real(sharding.local(target)).copy_(x)
+            torch.autograd.graph.increment_version(one.param)

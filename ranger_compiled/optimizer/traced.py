@@ -15,15 +15,15 @@ from torch import Tensor
 
 from ranger_compiled import options, private
 from ranger_compiled.functional import schedule
-from ranger_compiled.ir import spec
+from ranger_compiled.ir import Rule, extras, ranger21, spec
 from ranger_compiled.optimizer import clipping
 from ranger_compiled.runtime import memory
 from ranger_compiled.runtime.engine import Clipped
 
 if TYPE_CHECKING:
-    from ranger_compiled.optimizer.ranger import Ranger
+    from ranger_compiled.optimizer.base import RuleOptimizer
 
-_optimizers: "weakref.WeakValueDictionary[int, Ranger]" = weakref.WeakValueDictionary()
+_optimizers: "weakref.WeakValueDictionary[int, RuleOptimizer]" = weakref.WeakValueDictionary()
 _handles = itertools.count()
 
 
@@ -44,11 +44,16 @@ class Registered(NamedTuple):
     constants: tuple[str, ...]
 
 
-def register(optimizer: "Ranger") -> Registered:
-    handle, rule = next(_handles), optimizer.rule
+def register(optimizer: "RuleOptimizer", rule: Rule) -> Registered:
+    handle = next(_handles)
     _optimizers[handle] = optimizer
+    return named(handle, rule)
+
+
+def named(handle: int, rule: Rule) -> Registered:
+    base = ranger21.DEFAULTS if ranger21.is_base_of(rule) else spec.DEFAULTS | extras.DEFAULTS
     reals = tuple(options.real_names(rule))
-    scheduled = "lr", "beta1", *(name for name in reals if name not in spec.RANGER.options)
+    scheduled = "lr", "beta1", *(name for name in reals if name not in base)
     return Registered(handle, reals, scheduled, tuple(x for x in rule.options if x not in reals))
 
 

@@ -64,10 +64,12 @@ class Engine:
         self._on_device: DeviceCounts | None = None  # `_device_counts`, while the GPU counts
         self._ledger = Ledger(rule, reaches)
 
-    def load(self, reaches: Any) -> None:
+    def load(self, rule: Rule, reaches: Any) -> None:
         """Start on other state."""
         self.clipped.grad_norm, self.clipped.skipped_steps = self.found()
-        self._ledger, self._on_device = Ledger(self.rule, reaches), None
+        self._ledger, self._on_device = Ledger(rule, reaches), None
+        if rule is not self.rule:
+            self.change_rule(rule, reaches)
 
     def found(self) -> tuple[Tensor, Tensor]:
         """Return copies of what clipping has found, which replays of a graph change in place."""
@@ -93,7 +95,7 @@ class Engine:
             ledger = self.ledger(groups, states)
             for key, state in self.with_ints(states).items():
                 states[key]["step"] = state["step"]
-            self.load(ledger.entries)
+            self.load(self.rule, ledger.entries)
 
     def step(self, live: Live, max_grad_norm: float | None) -> None:
         """Apply one step. Whatever can be refused is refused before anything is written."""

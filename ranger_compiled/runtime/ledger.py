@@ -26,7 +26,6 @@ Members = list[tuple[Tensor, leaf.State]]
 _START = tuple(reach.Reach())
 _LIMITS = len(reach.LIMITS)
 _NO_LIMITS = (0.0,) * _LIMITS
-_remembered = functools.lru_cache(1024)(reach.advance.on_floats)  # as for the coefficients
 
 
 def members(groups: list[dict[str, Any]], states: Mapping[Any, Any]) -> dict[Key, Members]:
@@ -86,9 +85,11 @@ class Ledger:
         self.is_on = not reach.obstacle(rule)
         self.entries: dict[Key, Entry] = dict(entries or {}) if self.is_on else {}
         self._sizes: list[int] | None = None  # of the groups, at the last survey
-        names = rule.program.coefficients
-        places = [names.index(x.name) if self.is_on else 0 for x in reach.COEFFICIENTS]
-        self._read, self._sync = operator.itemgetter(*places), places[0]
+        if self.is_on:
+            coefficients, self._advance = reach.bound(rule)
+            places = list(map(rule.program.coefficients.index, coefficients))
+            self._read, self._sync = operator.itemgetter(*places), places[0]
+            self._remembered = functools.lru_cache(1024)(self._advance.on_floats)
 
     def find(self, key: Key) -> Entry | None:
         """Return the reach of a cohort. State that has changed its group has that of its count."""
@@ -122,7 +123,7 @@ class Ledger:
             afters = self._advance_on_device(cohorts, live)
         else:
             rows, afters = cohorts.coefficients, {}
-            advance = reach.advance.on_floats if len(rows) == 1 else _remembered
+            advance = self._advance.on_floats if len(rows) == 1 else self._remembered
             for i, key in enumerate(cohorts.keys):
                 if type(before := self.entries.get(key)) is not tuple:
                     before = on_host(self.before(key, live))
@@ -158,7 +159,7 @@ class Ledger:
         keys, rows = cohorts.keys, cohorts.coefficients
         before = torch.stack([_on_device(self.before(key, live), rows.device) for key in keys])
         rounding = rows.new_full((), max(precision.ROUNDING[x.state_dtype] for x in live.options))
-        after = reach.advance.on_tensors(*before.unbind(1), rounding, *self._read(rows.unbind(1)))
+        after = self._advance.on_tensors(*before.unbind(1), rounding, *self._read(rows.unbind(1)))
         limits = torch.where(rows[:, self._sync, None] != 0, before[:, :_LIMITS], 0)
         cohorts.coefficients = torch.cat([rows, limits], dim=1)
         entries = torch.stack(after, dim=1).nan_to_num(reach.UNBOUNDED)

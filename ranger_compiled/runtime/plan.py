@@ -7,6 +7,9 @@ from collections.abc import Iterable, Mapping
 from itertools import compress, repeat
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from ranger_compiled.ir import Rule
 from ranger_compiled.kernels.kernel import Kernel
 from ranger_compiled.kernels.table import Table
@@ -72,6 +75,12 @@ class Plan:
         self.is_direct = not (self.eager or self.given or rule.program.totals)
         self.launches_in_c = all(x.kernel.variant.target.launches_in_c for x in self.batches)
         self.packs: Any = None  # the eager path's, for the cohorts that it last met
+
+    @functools.cached_property
+    def sizes_and_facts(self) -> Tensor:
+        """A row for each leaf, on the host. The size is of this process's part."""
+        rows = [(x.geometry.size, *x.facts) for x in self.layouts]
+        return torch.tensor(rows, dtype=torch.float64, device="cpu")
 
     @functools.cached_property
     def splits(self) -> list[Any]:

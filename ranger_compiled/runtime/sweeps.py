@@ -6,7 +6,8 @@ from torch import Tensor
 from ranger_compiled import private
 from ranger_compiled.functional import leaf, precision
 from ranger_compiled.ir import clipping
-from ranger_compiled.kernels.uploads import uploaded
+from ranger_compiled.ir.lower import Sweep
+from ranger_compiled.kernels.uploads import moved, uploaded
 from ranger_compiled.kernels.variant import Memory
 from ranger_compiled.runtime import eager, restart, sharding
 from ranger_compiled.runtime.context import Context
@@ -112,7 +113,8 @@ def _reduce_rows(context: Context, index: int) -> None:
     sharding.complete(partials)
 
 
-def _reduce_totals(context: Context, index: int) -> None:
+def _of_elements(context: Context, index: int) -> Tensor:
+    """Return a row for each reduction of sweep number `index`, with an entry for each leaf."""
     plan, sweep, like = context.plan, context.rule.program.sweeps[index], _like(context)
     totals = like.new_empty(len(sweep.reductions), len(plan.layouts))
     for batch in plan.batches:
@@ -124,7 +126,24 @@ def _reduce_totals(context: Context, index: int) -> None:
         del given
     for i in plan.eager:
         totals[:, i] = _stacked(context, eager.reduce(context, i, index))
+    return totals
 
+
+def _of_totals(context: Context, sweep: Sweep) -> Tensor:
+    """Do the same for values that are alike at all of a leaf's elements, without visiting those."""
+    sizes, values = _by_leaf(context)
+    rows = [
+        torch.where(sizes > 0, x * sizes if operation == "sum" else x, leaf.IDENTITY[operation])
+        for x, (_, _, operation) in zip(
+            sweep.elements.call(**values), sweep.reductions, strict=True
+        )
+    ]
+    return torch.stack(rows)
+
+
+def _reduce_totals(context: Context, index: int) -> None:
+    plan, sweep = context.plan, context.rule.program.sweeps[index]
+    totals = _of_elements(context, index) if sweep.reads_elements else _of_totals(context, sweep)
     sharding.complete(
         sharding.Partial(column[i], reduced.operation, layout.split.param)
         for i, layout in enumerate(plan.layouts)
@@ -137,16 +156,23 @@ def _reduce_totals(context: Context, index: int) -> None:
         context.totals[name] = column
 
 
-def _next_singles(context: Context) -> dict[str, Tensor]:
-    """Return the next value of each buffer that has one for a parameter, for all the leaves."""
+def _by_leaf(context: Context) -> tuple[Tensor, leaf.Values]:
+    """Return the leaves' sizes, and their coefficients, facts and totals, each as a vector."""
     program, like, coefficients = context.rule.program, _like(context), context.cohorts.coefficients
     if not isinstance(coefficients, Tensor):
         coefficients = uploaded(coefficients, like.dtype, like.device)
-    coefficients = coefficients[uploaded(context.cohorts.of_leaves, torch.int64, like.device)]
-    facts = uploaded([x.facts for x in context.plan.layouts], like.dtype, like.device)
+    if len(coefficients) > 1:
+        coefficients = coefficients[uploaded(context.cohorts.of_leaves, torch.int64, like.device)]
+    sizes, *facts = moved(context.plan.sizes_and_facts.to(like.dtype), like.device).t()
     values = dict(zip(program.coefficients, coefficients.to(like).t(), strict=False))
-    values |= zip(program.facts, facts.t(), strict=True)
-    results = program.next_single.call(**values, **context.totals, like=like)
+    values |= zip(program.facts, facts, strict=True)
+    return sizes, values | context.totals | {"like": like}
+
+
+def _next_singles(context: Context) -> dict[str, Tensor]:
+    """Return the next value of each buffer that has one for a parameter, for all the leaves."""
+    program = context.rule.program
+    results = program.next_single.call(**_by_leaf(context)[1])
     return {
         slot: x.expand(len(context.plan.layouts))
         for slot, x in zip(program.next_single.outputs, results, strict=True)

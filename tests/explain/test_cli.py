@@ -27,7 +27,7 @@ def test_output(command, expected, capsys):
 
 def test_it_runs_as_a_module_and_plots(tmp_path):
     output = python("-m", "ranger_compiled", "schedule", "--plot", tmp_path / "a b.png")
-    assert output.splitlines()[6].split() == ["6", "5.9942", "0.001998"]
+    assert output.splitlines()[6].split() == ["6", "5.9942", "0.001998", "0.012911"]
     assert (tmp_path / "a b.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -25,7 +25,7 @@ def test_the_worst_gradients_attain_the_ratio():
     for t in range(200):
         g = (beta2 / beta1) ** t
         m, v = beta1 * m + (1 - beta1) * g, beta2 * v + (1 - beta2) * g**2
-        now = reach.Reach(*reach.advance(*now, 1, 0, 1, 0, 1, beta1, beta2, 0.5))
+        now = reach.Reach(*reach.bound(spec.RANGER).advance(*now, 1, 0, 1, 0, 1, beta1, beta2, 0.5))
         assert m / v**0.5 == pytest.approx(now.ratio)
     assert now.ratio == pytest.approx(5.09, abs=0.01)
 

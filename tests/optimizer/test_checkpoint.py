@@ -120,16 +120,6 @@ def test_user_hooks_see_the_whole_checkpoint():
         (lambda x: x["param_groups"][0]["params"].pop(), r"\[3\] parameters"),
         (lambda x: x.pop("state"), "'state'"),
         (lambda x: x.update(train(torch.optim.AdamW(parameters()), 1).state_dict()), "not from"),
-        (
-            lambda x: x.update(pytorch_optimizer.Ranger(parameters(), adanorm=True).state_dict()),
-            "adanorm",
-        ),
-        (
-            lambda x: x.update(
-                pytorch_optimizer.Ranger(parameters(), adam_debias=True).state_dict()
-            ),
-            "adam_debias",
-        ),
     ],
 )
 def test_a_checkpoint_that_does_not_fit_changes_nothing(damage, message):
