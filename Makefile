@@ -1,6 +1,6 @@
 PYTHON ?= python3
-# For development only: the package itself takes torch 2.11 and later.
-TORCH := torch==2.13.0
+# For development only. On Linux it is a CUDA build, with the Triton that `test-triton` needs.
+TORCH := torch==2.16.0
 BIN := .venv/bin
 PYTEST := -m pytest -n 2 --dist loadgroup
 
@@ -22,18 +22,17 @@ SIMULATED := tests/gpu_simulation tests/runtime tests/functional/test_precision.
 SIMULATED += tests/optimizer/test_maths.py tests/optimizer/test_rules.py
 SIMULATED += tests/optimizer/test_overwritten.py tests/optimizer/test_clipping.py
 SIMULATED += tests/optimizer/test_ranger21.py
-test-triton: .venv-triton/ready
-	.venv-triton/bin/python $(PYTEST) --simulate-gpu=90 $(SIMULATED)
-	.venv-triton/bin/python $(PYTEST) --simulate-gpu=80 tests/gpu_simulation
+test-triton: .venv/dev
+	$(BIN)/python $(PYTEST) --simulate-gpu=90 $(SIMULATED)
+	$(BIN)/python $(PYTEST) --simulate-gpu=80 tests/gpu_simulation
 
-# The oldest torch that is supported and the newest release, which fuse differently.
+# Older torches fuse differently. They have no build for Python 3.15, so the package is not installed.
 test-versions: .venv/dev
-	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-oldest
-	$(BIN)/uv pip install --quiet --python .venv-oldest 'torch==2.11.*' -r requirements-dev.txt -e .
-	.venv-oldest/bin/python $(PYTEST)
-	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-newest
-	$(BIN)/uv pip install --quiet --python .venv-newest --upgrade torch -r requirements-dev.txt -e .
-	.venv-newest/bin/python $(PYTEST)
+	set -e; for torch in 2.11 2.13; do \
+		$(BIN)/uv venv --quiet --allow-existing --python 3.14 .venv-$$torch; \
+		$(BIN)/uv pip install --quiet --python .venv-$$torch "torch==$$torch.*" -r requirements-dev.txt; \
+		.venv-$$torch/bin/python $(PYTEST); \
+	done
 
 # Break each expression of the spec in turn, and see that a test fails.
 test-teeth: .venv/dev
@@ -51,15 +50,10 @@ gpu:
 
 .venv/demo: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet $(TORCH) scikit-learn tqdm -e .
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv pip install --quiet --python .venv $(TORCH) scikit-learn tqdm -e .
 	touch $@
 
 .venv/dev: .venv/demo requirements-dev.txt
-	$(BIN)/pip install --quiet $(TORCH) -r requirements-dev.txt
-	touch $@
-
-# Triton needs a CUDA build of torch, of several gigabytes.
-.venv-triton/ready: .venv/dev
-	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-triton
-	$(BIN)/uv pip install --quiet --python .venv-triton $(TORCH) -r requirements-dev.txt -e .
+	$(BIN)/uv pip install --quiet --python .venv $(TORCH) -r requirements-dev.txt
 	touch $@

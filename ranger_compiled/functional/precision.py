@@ -1,7 +1,5 @@
 """How each dtype is stored, and how results are rounded into 16 bits without losing them."""
 
-from typing import TypeVar
-
 import torch
 from torch import Tensor
 
@@ -11,7 +9,6 @@ ROUNDING = {None: 1 + 2**-20, torch.bfloat16: 1 + 2**-7}  # how storing can scal
 NOISE_PERIOD = 1 << 15
 _DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
 SUPPORTED = (*_DROPPED_BITS, torch.float32, torch.float64, torch.complex64, torch.complex128)
-_Integer = TypeVar("_Integer", int, Tensor)
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -79,7 +76,7 @@ def join(param: Tensor, residual: Tensor) -> Tensor:
     return wide + torch.where(residual.abs() <= (wide.abs() + info.tiny) * info.eps, residual, 0)
 
 
-def noise_key(t: _Integer, seed: _Integer | int) -> _Integer:
+def noise_key[Integer: (int, Tensor)](t: Integer, seed: Integer | int) -> Integer:
     """Hash a step count and a seed to a place in the noise. No product overflows an int64."""
     key = t
     for salt in (0x2545F491, seed % 2**31, seed // 2**31):
