@@ -4,7 +4,7 @@ TORCH := torch==2.16.0
 BIN := .venv/bin
 PYTEST := -m pytest -n 2 --dist loadgroup
 
-.PHONY: demo test lint test-triton test-versions test-teeth bench gpu
+.PHONY: demo test lint test-triton test-frameworks test-versions test-teeth bench gpu
 
 demo: .venv/demo
 	$(BIN)/python examples/digits.py
@@ -25,6 +25,10 @@ SIMULATED += tests/optimizer/test_ranger21.py
 test-triton: .venv/dev
 	$(BIN)/python $(PYTEST) --simulate-gpu=90 $(SIMULATED)
 	$(BIN)/python $(PYTEST) --simulate-gpu=80 tests/gpu_simulation
+
+test-frameworks: .venv/dev
+	$(BIN)/uv pip install --quiet --python .venv $(TORCH) -r requirements-frameworks.txt
+	$(BIN)/python $(PYTEST) tests/frameworks
 
 # Older torches fuse differently. They have no build for Python 3.15, so the package is not installed.
 test-versions: .venv/dev

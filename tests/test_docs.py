@@ -20,7 +20,10 @@ def blocks(page, language):
     return [(note, words, code) for note, kind, words, code in found if kind == language]
 
 
-@pytest.mark.parametrize("page", [x for x in PAGES if blocks(x, "python")], ids=lambda x: x.name)
+WITH_EXAMPLES = [x for x in PAGES if blocks(x, "python") and x.name != "frameworks.md"]
+
+
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda x: x.name)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "example"}
@@ -99,7 +102,7 @@ def test_links_lead_somewhere(page):
         assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
-            assert anchor in [x.lower().replace(" ", "-") for x in headings]
+            assert anchor in [x.lower().replace(" ", "-").replace("'", "") for x in headings]
 
 
 def test_the_demo_reaches_97_percent():

@@ -8,6 +8,8 @@ import torch
 import transformers
 
 from ranger_compiled import Ranger
+from tests.test_docs import blocks
+from tests.training import ROOT
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 OPTIONS = {"lr": 0.5, "compile": True}
@@ -76,6 +78,38 @@ def test_hugging_face_can_leave_clipping_to_ranger(tmp_path):
 
     torch.testing.assert_close(clipped := run(0, 0.01), run(0.01, None), rtol=0, atol=1e-5)
     assert (clipped - run(0, None)).abs().max() > 1e-3
+
+
+@pytest.mark.parametrize("strategy", ["steps", "epoch"])
+def test_hugging_face_evaluates_the_slow_weights_that_it_saves(tmp_path, strategy):
+    names, evaluated = {}, {}
+    exec(blocks(ROOT / "docs/training-stacks.md", "python")[0][-1], names)
+    data = [{"input_ids": x, "labels": x} for x in torch.randint(50, (64, 8))]
+    config = transformers.GPT2Config(vocab_size=50, n_positions=8, n_embd=32, n_layer=1, n_head=2)
+
+    class Watch(transformers.TrainerCallback):
+        def on_evaluate(self, args, state, control, model, **_):
+            weights = model.transformer.wpe.weight
+            assert torch.equal(weights, trainer.optimizer.optimizer.state[weights]["slow_buffer"])
+            evaluated[state.global_step] = weights.clone()
+
+    every = {"eval_strategy": strategy, "save_strategy": strategy, "eval_steps": 8, "save_steps": 8}
+    arguments = transformers.TrainingArguments(
+        tmp_path, max_steps=16, load_best_model_at_end=True, use_cpu=True, report_to=[], **every
+    )
+    trainer = transformers.Trainer(
+        transformers.GPT2LMHeadModel(config),
+        arguments,
+        train_dataset=data,
+        eval_dataset=data,
+        optimizer_cls_and_kwargs=(Ranger, OPTIONS),
+        callbacks=[names["SyncLookahead"](), Watch()],
+    )
+    trainer.train()
+    assert list(evaluated) == [8, 16]
+    for step, weights in evaluated.items():
+        saved = transformers.GPT2LMHeadModel.from_pretrained(tmp_path / f"checkpoint-{step}")
+        assert torch.equal(saved.transformer.wpe.weight, weights)
 
 
 class Regression(lightning.LightningModule):
