@@ -216,7 +216,7 @@ def test_the_ledger_does_not_grow_with_the_steps():
 def unguarded():
     """Give every step the limits of one that is not a sync."""
 
-    def advance(self, cohorts, live, is_new):
+    def advance(self, cohorts, live):
         cohorts.coefficients = [x + (0,) * len(reach.LIMITS) for x in cohorts.coefficients]
 
     return mock.patch.object(Ledger, "advance", advance)
