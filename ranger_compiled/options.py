@@ -29,11 +29,15 @@ _RHO_INF = spec.RANGER.program.scalars(spec.rho_inf, inputs=[spec.beta2])
 class Options(NamedTuple):
     """One group's checked hyperparameters."""
 
-    of_rule: tuple[Any, ...]  # in the order of `rule.options`
+    of_rule: tuple[Any, ...]  # in the order of `rule.options`, then any `run_count`
     state_dtype: torch.dtype | None
     seed: int
     static: tuple[Any, ...]  # the flags, then `state_dtype`: what a leaf's layout depends on
     device: torch.device | None  # where the options that are tensors live
+
+    def at(self, run_count: Any) -> "Options":
+        """Fill in the run's count, for a rule that reads it."""
+        return self._replace(of_rule=(*self.of_rule[:-1], run_count))
 
     @property
     def flags(self) -> tuple[bool, ...]:
@@ -123,9 +127,13 @@ def defaults(rule: Rule) -> dict[str, Any]:
 
 
 def group_of(rule: Rule, options: Options) -> dict[str, Any]:
-    return as_group(
-        dict(zip(names(rule), (*options.of_rule, options.state_dtype, options.seed), strict=True))
-    )
+    named = dict(zip(rule.program.options, options.of_rule, strict=False))
+    return as_group(named | {"state_dtype": options.state_dtype, "seed": options.seed})
+
+
+def meant(name: str, value: Any) -> Any:
+    """Return the value that None stands for, in the options that may be None."""
+    return _FOR_NONE.get(name) if value is None else value
 
 
 def _checked(rule: Rule, name: str, value: Any) -> Any:
@@ -137,9 +145,9 @@ def _checked(rule: Rule, name: str, value: Any) -> Any:
         raise ValueError(f"state_dtype must be None or torch.bfloat16, but is {value!r}")
     if isinstance(value, Tensor) and value.numel() == 1 and name in real_names(rule):
         return value  # reading it would stall a device or break a trace
-    ranges = _RANGER21_RANGES if ranger21.is_base_of(rule) else _RANGES
+    ranges = _RANGER21_RANGES if ranger21.is_ranger21(rule) else _RANGES
     allowed = _FLAG if name in rule.flags else ranges.get(name, _NUMBER)
-    value = _FOR_NONE.get(name) if value is None else value
+    value = meant(name, value)
     try:
         number = float(value) if isinstance(value, str) else value  # YAML reads 1e-3 as text
         if allowed.holds(number):
@@ -168,6 +176,7 @@ def _options(rule: Rule, named: dict[str, Any], device: torch.device | None) -> 
             )
     static = (*[named[flag] for flag in rule.flags], named["state_dtype"])
     *of_rule, state_dtype, seed = named.values()
+    of_rule += [0] * rule.program.reads_run_count
     return Options(tuple(of_rule), state_dtype, seed, static, device)
 
 

@@ -146,11 +146,17 @@ class Report:
                 f"Overwritten weights are not noticed under this rule, as {obstacle}. "
                 "Call reset_slow_weights() after setting any."
             )
+        elif any(x["weight_decay"] and not x.get("normalize_gradients", True) for x in groups):
+            self._notes.append(
+                "Overwritten weights may go unnoticed, as without normalize_gradients the decay "
+                "has no useful bound. Call reset_slow_weights() after setting any."
+            )
         else:
             self._notes.append("Overwritten weights are kept: Lookahead restarts in their rows.")
         name, base = "Ranger", spec.RANGER
-        if ranger21.is_base_of(rule):
-            name, base = "Ranger21", ranger21.RANGER21
+        if ranger21.is_ranger21(rule):
+            parts = frozenset(ranger21.PARTS).difference(ranger21.left_out(rule))
+            name, base = "Ranger21", ranger21.with_only(parts)
         edits = [f"  {x} = {y}" for x, y in rule.equations.items() if base.equations.get(x) != y]
         self._notes += [f"The rule differs from {name} in:", *edits] if edits else []
 

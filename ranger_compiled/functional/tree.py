@@ -78,6 +78,8 @@ def step(
     if precision.widest_dtype(device) != torch.float64:  # which the schedule needs
         device = torch.device("cpu")
     counts = torch.stack([states[i]["step"].to(device) for i in live]) + 1
+    if rule.program.reads_run_count:
+        settings = settings.at(torch.stack([x["step"].to(device) for x in states]).max())
     coefficients = schedule.tensor_coefficients(rule, counts, settings)
     held = [{"grad": gradients[i], "param": weights[i], **states[i]} for i in live]
     for i, tensors in zip(live, held, strict=True):

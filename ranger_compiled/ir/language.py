@@ -14,7 +14,8 @@ Equations = Mapping[sympy.Symbol, sympy.Basic]
 # Every rule has these inputs, beside its options and what it stores.
 t = sympy.Symbol("t", integer=True, positive=True)
 g, ndim = sympy.symbols("g ndim")
-INPUTS = t, g, ndim
+run_count = sympy.Symbol("run_count")  # the greatest count of any parameter, before this step
+INPUTS = t, g, ndim, run_count
 
 FUNCTIONS = sympy.Abs, sympy.sign, sympy.Min, sympy.Max, sympy.exp, sympy.log, sympy.tanh
 

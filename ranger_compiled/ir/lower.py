@@ -89,6 +89,7 @@ class Program:
     Attributes:
         options: the rule's, as a plain dict, which Dynamo can always trace.
         coefficients: what varies only by step. `schedule(t, *options)` returns them.
+        reads_run_count: whether `schedule` takes the run's count too, as a last option.
         norm: the sweep that comes first if the rule clips. `clip` then gives the last coefficients.
         facts: what varies only by shape. `describe(ndim, width, size, *flags)` returns whether any
             `Row` reduction is used, and then them.
@@ -111,6 +112,7 @@ class Program:
         stages = self._stages = Stages(equations, options, stored)
         varies, lowered = stages.varies, stages.equations
         self.options = {x.name: default for x, default in options.items()}
+        self.reads_run_count = stages.reads_run_count
         self.coefficients = tuple(x.name for x in stages.coefficients)
         known_early = [sympy.S.Zero if x in stages.clipping else x for x in stages.coefficients]
         self.schedule = Scalars("schedule", [t, *stages.options], lowered, known_early)

@@ -5,6 +5,7 @@ import functools
 from sympy import Abs, Eq, Max, Min, Mod, Piecewise, Rational, exp, log, oo, sqrt, symbols
 
 from ranger_compiled.ir import spec
+from ranger_compiled.ir.language import run_count
 from ranger_compiled.ir.reductions import Model, Param, Row
 from ranger_compiled.ir.rule import Rule
 from ranger_compiled.ir.spec import (
@@ -95,7 +96,8 @@ SCHEDULE = {
     warm_down: Piecewise(
         (given_down, given_down >= 0), (num_iterations - late + Mod(late, 1), True)
     ),
-    cooled: Min((t + 1 - num_iterations + warm_down) / (warm_down + 1), 1),
+    # A parameter that starts late warms up by its own count, but warms down with the run.
+    cooled: Min((Max(t, run_count + 1) + 1 - num_iterations + warm_down) / (warm_down + 1), 1),
     lr_floor: Min(lr, warm_down_min_lr),
     lr_t: Piecewise(
         (lr, unscheduled),
@@ -150,7 +152,7 @@ pull, norm_loss, keep = symbols("pull norm_loss keep")
 DECAY = {
     mean_v_t: (beta2 * Param.sum(v) + (1 - beta2) * gain**2 * (within + offsets)) / Max(count, 1),
     v_mean: (1 + Model.sum(mean_v_t / bias2)) / Model.sum(1),
-    most_stable: Piecewise((100, normalize), (10**5, True)),
+    most_stable: Piecewise((10, normalize), (10**5, True)),
     decay_rate: Piecewise(
         (0, ~weight_decouple), (weight_decay, fixed_decay), (lr_t * weight_decay, True)
     ),
@@ -197,7 +199,7 @@ PARTS = {
     "centralize_gradients": (False, {g_bar: 0}),
     "normalize_gradients": (False, {gain: 1, again: 1}),
     "weight_decay": (0, {decay: 1}),
-    "weight_decouple": (True, {g_in: sign * g}),
+    "weight_decouple": (True, {g_in: sign * g}),  # the part is decay that is not decoupled
     "norm_loss_factor": (0, {norm_loss: 1}),
     "use_softplus": (False, {scale: root}),
     "lookahead_blending_alpha": (1, {theta_t: theta_fast}),
@@ -218,6 +220,15 @@ def with_only(parts: frozenset[str]) -> Rule:
 RANGER21 = with_only(frozenset(PARTS))
 
 
-def is_base_of(rule: Rule) -> bool:
+def left_out(rule: Rule) -> list[str]:
+    """Name the parts whose equations in `rule` are those for "off"."""
+    return [
+        name
+        for name, (_, without) in PARTS.items()
+        if all(rule.equations.get(symbol) == value for symbol, value in without.items())
+    ]
+
+
+def is_ranger21(rule: Rule) -> bool:
     """Say whether `rule` is an edit of Ranger21, and not of Ranger."""
     return "n_sma_threshold" not in rule.options

@@ -75,7 +75,8 @@ _CENTRING = {
 }
 
 # In Ranger21 each momentum advances on every other step, and `ratio` bounds both by the largest v
-# so far. It is the most that Cauchy–Schwarz gives for any βs so far, if they were to last.
+# so far. Two steps take r² to β₁⁴r²/β₂² + (1 − β₁²)²/(1 − β₂), and `ratio` is the greatest fixed
+# point of that for any βs so far.
 _squared, push = ranger21.beta1_squared, absolute(ranger21.pull)
 _room = Max(1 - rounding**4 * _squared**2 / _beta2**2, _TINY)
 _most_decay = absolute(ranger21.decay_rate) * ranger21.most_stable
@@ -121,9 +122,9 @@ _LOOKAHEAD = spec.first, spec.phi_0, spec.phi_t, spec.theta_t
 
 
 def _proof(rule: Rule) -> _Proof:
-    if ranger21.is_base_of(rule):
+    if ranger21.is_ranger21(rule):
         r = ranger21
-        step = r.m_factor, r.again, spec.g_t, r.g_again, *r.UPDATE
+        step = r.theta_length, step_size, r.m_factor, r.again, spec.g_t, r.g_again, *r.UPDATE
         assumed = {x: [r.EQUATIONS[x]] for x in (*step, decay, r.norm_loss, r.keep, *_OF_PARTS)}
         for _, without in r.PARTS.values():
             for symbol in without.keys() & assumed.keys():

@@ -74,6 +74,8 @@ class Stages:
         self._taken = set(_RESERVED)
         self.renamed = {x: self._fresh(x.name, **x.assumptions0) for x in everything}
         self.options = [self.renamed[x] for x in options]
+        self.reads_run_count = any(x.has(language.run_count) for x in equations.values())
+        self.options += [language.run_count] * self.reads_run_count  # a step fills it in
         self.flags = [self.renamed[x] for x, default in options.items() if type(default) is bool]
         self.before = {name: self.renamed[x] for name, (x, _) in stored.items()}
         after = {name: self.renamed[x] for name, (_, x) in stored.items()}

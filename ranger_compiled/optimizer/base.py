@@ -187,6 +187,7 @@ class RuleOptimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group, whose options override the optimizer's. A bad one is not added."""
+        self._follow_parts(self.param_groups)
         if self.param_groups and isinstance(param_group, dict):
             in_force = self.param_groups[0].get(clipping.KEY)
             if in_force is not None or clipping.KEY in self.defaults:
@@ -370,8 +371,7 @@ class RuleOptimizer(torch.optim.Optimizer):
             nonlocal loaded, parts
             checkpoint.check_outline(saved, self.param_groups)
             saved, notice = peers.converted(self._rule, saved, self.param_groups)
-            merged = [x | y for x, y in zip(self.param_groups, saved["param_groups"], strict=True)]
-            parts = extras.turned_on(self._off, merged)
+            parts = checkpoint.parts_used(self._off, saved)
             rule = self._assembled(self._given_rule, parts)
             loaded = checkpoint.read(self._given_rule, rule, saved, self.param_groups, notice)
             pairs = zip(loaded.groups, self.param_groups, strict=True)

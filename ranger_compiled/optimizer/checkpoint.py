@@ -87,6 +87,14 @@ def check_outline(checkpoint: dict[str, Any], groups: list[Group]) -> None:
         )
 
 
+def parts_used(off: dict[str, Any], checkpoint: dict[str, Any]) -> frozenset[str]:
+    """Return the parts that a group has on, or that were once on and have left a buffer."""
+    owners = {extras.ADANORM_BUFFER: "adanorm", "slow_buffer": "lookahead_blending_alpha"}
+    states = [x for x in checkpoint["state"].values() if isinstance(x, dict)]
+    left = {part for name, part in owners.items() if any(name in x for x in states)}
+    return extras.turned_on(off, checkpoint["param_groups"]) | (left & off.keys())
+
+
 def read(
     given_rule: Rule, rule: Rule, checkpoint: dict[str, Any], groups: list[Group], notice: str
 ) -> Loaded:
@@ -113,8 +121,6 @@ def read(
                 loaded[param] = copy.deepcopy(state)  # for when it is brought back
             elif state:
                 label = f"parameter {key} of the checkpoint"
-                if extras.ADANORM_BUFFER in rule.buffers:  # it may have been turned on since
-                    state = {extras.ADANORM_BUFFER: torch.zeros(()), **state}
                 inputs.check_state(rule, state, param, label)
                 if count := inputs.count(state["step"], label):
                     params.append(param)
@@ -167,17 +173,17 @@ def _reaches(saved: Group) -> dict[int, ledger.Entry]:
 
 
 def _checked_group(rule: Rule, saved: Group, group: Group) -> Group:
-    """Return `saved`, with the values in `group` for any added options that it lacks."""
+    """Return `saved`, completed from `group`. One of `extras` that it lacks was off."""
     if differing := {*saved.get("rule_buffers", spec.RANGER.buffers)} ^ {*rule.buffers}:
         raise ValueError(
             f"the checkpoint is from another rule: only one of the two has the buffer "
             f"{', '.join(sorted(differing))}. Build the optimizer with the rule of the saved run."
         )
-    base = ranger21.RANGER21 if ranger21.is_base_of(rule) else spec.RANGER
+    base = ranger21.RANGER21 if ranger21.is_ranger21(rule) else spec.RANGER
     if missing := options.defaults(base).keys() - saved.keys():
         raise ValueError(f"a group in the checkpoint lacks {', '.join(sorted(missing))}")
-    added = *options.defaults(rule), *extras.DEFAULTS, clipping.KEY
-    return {x: group[x] for x in added if x in group} | saved
+    kept = {x: group[x] for x in (*options.defaults(rule), "adanorm_r", clipping.KEY) if x in group}
+    return kept | {x: off for x, off in extras.open_to(rule).items() if x in group} | saved
 
 
 @torch.inference_mode(False)  # the state has to outlive that mode

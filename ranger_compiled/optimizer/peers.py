@@ -43,7 +43,7 @@ def converted(rule: Rule, checkpoint: Checkpoint, groups: Groups) -> tuple[Check
     """Return the checkpoint in our terms, and a notice of any options taken from `groups`."""
     if all("format_version" in group for group in checkpoint["param_groups"]):
         return checkpoint, ""
-    convert = _from_ranger21 if ranger21.is_base_of(rule) else _from_ranger
+    convert = _from_ranger21 if ranger21.is_ranger21(rule) else _from_ranger
     new, notice = convert(checkpoint, groups)
     return new | {"state": checkpoint["state"] | new["state"]}, notice
 
@@ -88,6 +88,8 @@ def _from_ranger(checkpoint: Checkpoint, groups: Groups) -> tuple[Checkpoint, st
         for name in "adam_debias", "adanorm", "adanorm_r":  # recorded only if they were given
             if name in new or name in group:
                 new[name] = extras.DEFAULTS[name] if new.get(name) is None else new[name]
+        if "gc_loc" in group:  # which no other Ranger records
+            new["gc_loc"] = group["gc_loc"]
         if "weight_decouple" not in saved:  # pytorch-ranger, where these three are not options
             new |= {"degenerated_to_sgd": True, "weight_decouple": True, "fixed_decay": False}
             new["n_sma_threshold"] = saved["N_sma_threshhold"]

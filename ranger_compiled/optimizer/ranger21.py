@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from ranger_compiled import options
-from ranger_compiled.ir import Rule, ranger21
+from ranger_compiled.ir import Rule, extras, ranger21
 from ranger_compiled.optimizer.base import RuleOptimizer
 
 _DEFAULT = options.defaults(ranger21.RANGER21)
@@ -86,12 +86,22 @@ class Ranger21(RuleOptimizer):
     ) -> None:
         given = {name: value for name, value in locals().items() if name in _DEFAULT}
         options.check_rule(rule, "lookahead_merge_time", "ranger21.RANGER21")
-        # The lengths are fixed now, so that a group's own β₂, or a scheduler's, does not move them.
-        base = ranger21.RANGER21
-        settings = options.parse(base, options.plain(base, given))
-        up, down = map(round, _LENGTHS(1, *settings.of_rule))
-        given |= {"num_warm_up_iterations": up, "num_warm_down_iterations": down}
+        for name in ranger21.left_out(rule):
+            if extras.is_on(given[name], off := ranger21.PARTS[name][0]):
+                raise ValueError(
+                    f"the rule leaves out the part that {name} controls. Edit ranger21.RANGER21, "
+                    f"which has every part, or pass {name}={off}."
+                )
         super().__init__(params, given | rule_options, rule, max_grad_norm, compile, capturable)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group, whose options override the optimizer's. A bad one is not added."""
+        super().add_param_group(param_group)
+        # The lengths are fixed now, so that the group's own β₂, or a scheduler's, cannot move them.
+        group, base = self.param_groups[-1], ranger21.RANGER21
+        plain = options.plain(base, group | {"betas": self.defaults["betas"]})
+        up, down = map(round, _LENGTHS(1, *options.parse(base, plain).of_rule))
+        group |= {"num_warm_up_iterations": up, "num_warm_down_iterations": down}
 
     def _parts_of(self, rule: Rule) -> dict[str, Any]:
         return {x: off for x, (off, _) in ranger21.PARTS.items() if rule == ranger21.RANGER21}

@@ -103,7 +103,7 @@ def sync(leaves: Sequence[_Stepped]) -> None:
             local = {x: leaf.as_real(sharding.local(held[x]).to(one.param.device)) for x in slots}
             theta = overwritten.weights(local)
             phi = local["slow_buffer"].to(theta.dtype)
-            merged = torch.where(phi.isinf(), phi, phi + one.alpha * (theta - phi))
+            merged = torch.where(phi.isinf(), phi, phi + (one.alpha * (theta - phi)).view_as(phi))
             new = {"param": merged, "slow_buffer": merged}
             if "residual" in local:
                 new["param"], new["residual"] = precision.split(merged, one.param.dtype)

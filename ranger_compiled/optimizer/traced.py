@@ -51,7 +51,7 @@ def register(optimizer: "RuleOptimizer", rule: Rule) -> Registered:
 
 
 def named(handle: int, rule: Rule) -> Registered:
-    base = ranger21.DEFAULTS if ranger21.is_base_of(rule) else spec.DEFAULTS | extras.DEFAULTS
+    base = ranger21.DEFAULTS if ranger21.is_ranger21(rule) else spec.DEFAULTS | extras.DEFAULTS
     reals = tuple(options.real_names(rule))
     scheduled = "lr", "beta1", *(name for name in reals if name not in base)
     return Registered(handle, reals, scheduled, tuple(x for x in rule.options if x not in reals))
@@ -69,7 +69,9 @@ def _run(
     optimizer = _optimizers[handle]
     names, groups, values, constants = optimizer._traced, [], iter(reals), iter(rest)
     for group, threshold in itertools.zip_longest(optimizer.param_groups, thresholds):
-        now: dict[str, Any] = dict(zip(names.reals, values, strict=False))
+        now: dict[str, Any] = {
+            name: x.item() if x.is_cpu else x for name, x in zip(names.reals, values, strict=False)
+        }
         now |= zip(names.constants, constants, strict=False)
         now[clipping.KEY] = None if threshold is None else threshold.item()
         groups.append(group | options.as_group(now))
@@ -127,14 +129,17 @@ def step(groups: list[dict[str, Any]], names: Registered, clipped: Clipped) -> N
     positions = [i for i, param in enumerate(params) if param.grad is not None]
     params = [params[i] for i in positions]
     # The options go through the graph because Dynamo defers writes to a group until after it.
-    reals, rest = [], [float(group[name]) for group in groups for name in names.constants]
+    reals, rest = (
+        [],
+        [float(options.meant(x, group[x])) for group in groups for x in names.constants],
+    )
     for group in groups:
         beta1, beta2 = group["betas"]
         for name in names.reals:
             option = beta1 if name == "beta1" else beta2 if name == "beta2" else group[name]
             if name in names.scheduled:  # or it would recompile at its first change
                 private.comptime(private.make_symbolic)
-            reals.append(_as_tensor(option))
+            reals.append(_as_tensor(options.meant(name, option)))
     thresholds = [_as_tensor(group.get(clipping.KEY)) for group in groups]
     arguments = params, [param.grad for param in params], reals, rest, names.handle, positions
     with torch.no_grad():

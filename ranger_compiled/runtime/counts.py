@@ -48,6 +48,7 @@ class DeviceCounts:
 
     def clear(self) -> None:
         self._views.clear()
+        self.progress.counts.zero_()
 
     @torch.inference_mode(False)
     def join(self, live: Live, ledger: Ledger) -> None:

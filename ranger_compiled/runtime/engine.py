@@ -55,11 +55,8 @@ class Engine:
         self.change_rule(rule, reaches)
 
     def change_rule(self, rule: Rule, reaches: Any) -> None:
-        self.rule, self.tracker, self._scheduler = (
-            rule,
-            Tracker(rule, self.compile),
-            Scheduler(rule),
-        )
+        self.rule, self.tracker = rule, Tracker(rule, self.compile)
+        self._scheduler = Scheduler(rule)
         self._counts: list[int] = []  # those that the last step wrote
         self._on_device: DeviceCounts | None = None  # `_device_counts`, while the GPU counts
         self._ledger = Ledger(rule, reaches)
@@ -125,6 +122,10 @@ class Engine:
                 i: x for i, x in enumerate(counts) if type(x) is not int and torch.is_tensor(x)
             }
             counts = _checked(counts, live)
+        if self.rule.program.reads_run_count:
+            others = (x.get("step", 0) for x in live.all_states.values() if isinstance(x, dict))
+            run_count = int(max(others))
+            live.options = [x.at(run_count) for x in live.options]
         cohorts = self._scheduler.cohorts(counts, live.groups, live.options)
         columns = columns or self.tracker.follow(live, cohorts.usual)
         plan, addresses = self.tracker.plan, self.tracker.addresses
@@ -232,6 +233,11 @@ class Engine:
             of_leaves, squares = list(range(len(live.params))), None
             if max_grad_norm:
                 squares = norm.squares(self.rule, tracker, columns["grad"], of_leaves)
+            if self.rule.program.reads_run_count:
+                run_count = counts.progress.counts.max().double()
+                live.options = [
+                    x.at(run_count)._replace(device=counts.device) for x in live.options
+                ]
             private.increment_version(live.wholes)
             with interrupts.held():
                 leaves = live.positions, live.groups, live.options

@@ -16,6 +16,7 @@ def rate(t, up, down, total):
     """The rate at step `t`, for a peak of floor + above."""
     given = {warm_up: up, warm_down: down, ranger21.num_iterations: total, lr_floor: floor}
     given |= {ranger21.unscheduled: False, spec.lr: floor + above, spec.t: t}
+    given[ranger21.run_count] = t - 1
     fraction = RANGER21.equations[cooled].subs(given)
     # Min(x, 1) is decided by the sign of x − 1, which sympy sees only once it is one fraction.
     fraction = fraction.replace(Min, lambda a, b: b + Min(sympy.factor(a - b), 0))

@@ -127,6 +127,15 @@ def test_one_can_be_turned_on_in_mid_run(case, how):
     assert_same(*(fading(x, 12, start=4) for x in (ours, wanted)), tolerance=1e-12)
 
 
+def test_a_load_takes_those_that_were_off_and_keeps_their_state():
+    first = fading(Ranger(parameters(), adanorm=True, compile=False, **SGD), 5)
+    first.param_groups[0]["adanorm"] = False
+    second = continuing(first, gc_loc=False, adam_debias=True, compile=False)
+    for optimizer in first, second:
+        fading(optimizer, 2, start=5).param_groups[0]["adanorm"] = True
+    assert_same(fading(second, 7, start=7), fading(first, 7, start=7))
+
+
 def test_overwritten_weights_are_kept_when_the_update_is_centred():
     optimizer = train(Ranger(parameters(), gc_loc=False, adam_debias=True, compile=False), 10)
     params_of(optimizer)[0].data.fill_(9)
@@ -151,7 +160,7 @@ def test_call_sites_of_other_rangers_run():
 def test_sync_lookahead_does_what_a_sync_would_have(device, dtype):
     def make(k):
         params = parameters(device=device, dtype=dtype)
-        return train(Ranger(params, k=k, alpha=0.3, compile=False, **SGD), 4)
+        return train(Ranger(params, k=k, alpha=torch.tensor([0.25]), compile=False, **SGD), 4)
 
     early = make(k=6)
     early.sync_lookahead()

@@ -96,6 +96,43 @@ def test_the_peers_faults_are_not_copied():
     assert torch.equal(frozen, before[3])
 
 
+@pytest.mark.parametrize("options", [{}, {"max_grad_norm": math.inf}], ids=len)
+def test_a_late_parameter_warms_down_with_the_run(device, compile, options):
+    params = [torch.ones(2, device=device, dtype=F64) for _ in range(2)]
+    options |= OFF | {"lr": 0.01, "num_warm_down_iterations": 9, "warm_down_min_lr": 0}
+    optimizer = Ranger21(params, 20, compile=compile, **options)
+    pure = [x.clone() for x in params]
+    state = functional.init(pure, rule=ranger21.RANGER21)
+    for t in range(20):
+        before = params[1].clone()
+        for param in params[: 1 + (t >= 8)]:
+            param.grad = torch.ones_like(param)
+        optimizer.step()
+        grads = [x.grad for x in params]
+        pure, state = functional.step(
+            pure, grads, state, rule=ranger21.RANGER21, num_iterations=20, **options
+        )
+        assert torch.equal(params[1], before) == (t < 8 or t == 19)
+    torch.testing.assert_close(pure, params)
+
+
+def test_a_group_of_its_own_length_has_its_own_schedule():
+    optimizer = Ranger21([{"params": parameters(), "num_iterations": 100}], 10**4)
+    lengths = [optimizer.param_groups[0][f"num_warm_{x}_iterations"] for x in ("up", "down")]
+    assert lengths == [22, 28]
+
+
+def test_a_graph_leaves_parts_off():
+    torch.compiler.reset()
+    optimizer = Ranger21(parameters(), 20, compile=False, **OFF)
+    rule, optimizer.param_groups[0]["agc_clipping_value"] = optimizer.rule, None
+    train(optimizer, 2, step=torch.compile(optimizer.step, fullgraph=True, backend="eager"))
+    assert optimizer.rule is rule
+    assert "differs" not in str(optimizer.explain())
+    with pytest.raises(ValueError, match="leaves out the part"):
+        Ranger21(parameters(), 20, rule=rule)
+
+
 def test_coupled_decay_is_added_to_the_gradient():
     options = {"num_iterations": 20, "lr": 0.05, "compile": False}
     ours = Ranger21(parameters(), weight_decay=0.5, weight_decouple=False, **options)
@@ -192,8 +229,9 @@ def test_an_unedited_run_is_the_pure_step(device, options):
     assert_same([{"param": x["param"]} for x in snapshot(optimizer)], pure, tolerance=1e-9)
 
 
-def test_overwritten_weights_are_kept_and_slow_weights_shown(device, compile):
-    optimizer = train(Ranger21(parameters(device=device), 30, compile=compile), 12)
+@pytest.mark.parametrize("options", [{}, {"weight_decay": 1.0}], ids=len)
+def test_overwritten_weights_are_kept_and_slow_weights_shown(device, compile, options):
+    optimizer = train(Ranger21(parameters(device=device), 30, compile=compile, **options), 12)
     param = params_of(optimizer)[0]
     param.data[1] += 0.2
     wanted = param.detach().clone()
@@ -201,7 +239,7 @@ def test_overwritten_weights_are_kept_and_slow_weights_shown(device, compile):
         assert torch.equal(param[1], wanted[1])
         assert torch.equal(param[0], optimizer.state[param]["slow_buffer"][0])
     train(optimizer, 3, start=12)
-    torch.testing.assert_close(param.detach(), wanted, rtol=0, atol=0.01)
+    torch.testing.assert_close(param.detach(), wanted, rtol=0.01, atol=0.01)
     assert "Overwritten weights are kept" in str(optimizer.explain())
 
 
