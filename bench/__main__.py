@@ -104,9 +104,12 @@ def main():
         parser.error("this PyTorch sees no CUDA device")
 
     if device == "simulated":
-        from tests.gpu_simulation import target
+        import pytest
+
+        from tests.gpu_simulation import graphs, target
 
         target.install(arch=90)
+        graphs.install(pytest.MonkeyPatch())
 
     machine = (
         torch.cuda.get_device_name()

@@ -14,6 +14,7 @@ from bench import family
 from bench.timing import CYCLE, Run, ours
 from bench.workloads import SHAPES
 from ranger_compiled.kernels import uploads
+from ranger_compiled.kernels.triton_shell import BLOCK
 
 WORKLOADS = "ResNet-50", "MobileNetV2", "GPT-2", "1B decoder", "LoRA r=8", "500 tiny"
 
@@ -102,11 +103,12 @@ def machine_code(kernel):
     spans = [(int(to[1], 16), at) for at, to in jumps if to]
     loops = ["\n".join(y for x, y in lines.items() if a <= x <= b) for a, b in spans]
     loop = max(loops, key=lambda x: x.count("STG") + 3 * x.count("STG.E.128"))
+    threads = 32 * kernel.metadata.num_warps
     wide = len(re.findall(r"(LDG|STG)\S*\.128", loop))
     return {
         "registers": int(re.search(r"REG:(\d+)", text)[1]),
         "spills": len(re.findall(r"\b(STL|LDL)\b", text)),
-        "instructions an element": (loop.count("\n") + 1) / 8,
+        "instructions an element": (loop.count("\n") + 1) * threads / BLOCK,
         "128-bit accesses": wide,
         "narrower stores": len(re.findall(r"STG(?!\S*\.128)", loop)),
         "narrower loads": len(re.findall(r"LDG(?!\S*\.128)", loop)),
@@ -119,12 +121,13 @@ def _transposed(params):
 
 
 def instructions(device):
-    """The update's loop in machine code, in which a thread takes eight elements"""
+    """The update's loop in machine code"""
     half = {"dtype": torch.bfloat16}
     cases = {
         "float32": (ours, (8, 768), {}),
         "float32, a sync": (ours, (8, 768), {"steps": CYCLE - 1}),
         "bf16": (ours, (8, 768), half),
+        "bf16, a sync": (ours, (8, 768), {"steps": CYCLE - 1, **half}),
         "bf16 state": (partial(ours, state_dtype=torch.bfloat16), (8, 768), half),
         "long or split rows": (ours, (8, 1 << 17), {"steps": 1}),
         "transposed": (_transposed, (8, 768), {}),

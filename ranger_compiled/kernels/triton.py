@@ -19,10 +19,15 @@ from ranger_compiled.kernels.variant import (
     Variant,
 )
 
-_WARPS = 4
 _TALLEST_GRID = 65535
 # Fused multiply-adds could give a value other bits in one routine than in another.
 OPTIONS = {"num_stages": 1, "enable_fp_fusion": False}
+
+
+def _warps(variant: Variant) -> int:
+    """Give a thread one wide load of the narrowest slot. More would spill registers in a sync."""
+    narrowest = min(4, *(dtype.itemsize for _, dtype in variant.dtypes))
+    return BLOCK * narrowest // ALIGNMENT // 32
 
 
 class Triton(Target):
@@ -79,7 +84,9 @@ class Triton(Target):
         layers = max(1, -(-table.tiles // _TALLEST_GRID))
         grid = 1, -(-table.tiles // layers), layers
         arguments = table.leaves, table.tiles, *tensors, usual and kernel.has_usual_kernel
-        return functools.partial(self.launch, device, function, grid, _WARPS, arguments)
+        return functools.partial(
+            self.launch, device, function, grid, _warps(kernel.variant), arguments
+        )
 
     def launch(
         self, device: torch.device, function: Any, grid: tuple[int, ...], warps: int, arguments: Any

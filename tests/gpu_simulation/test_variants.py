@@ -79,8 +79,8 @@ def test_aligned_rows_get_wide_stores_and_usual_steps_their_own_kernel(rows):
     for steps, wanted in (6, 4 + 3), (1, 3):
         train(optimizer, steps)
         stores = re.findall(r"st\.global\S*", driver.launches[-1].ptx)
-        assert sum("v4" in x for x in stores) >= 2 * wanted  # each thread has eight elements
-    assert sum("v4" in x for x in stores) == 2 * 3
+        assert sum("v4" in x for x in stores) >= wanted
+    assert sum("v4" in x for x in stores) == 3
 
 
 def test_a_gradient_that_moves_to_an_unaligned_address_changes_kernel():

@@ -32,7 +32,8 @@ def describe_device(arch: int) -> None:
     # torch.cuda reads the name and the capability from the properties.
     torch.cuda.get_device_properties = lambda device=None: properties
     torch.cuda.current_device = lambda: 0
-    torch.cuda._exchange_device = torch.cuda._maybe_exchange_device = lambda index: 0
+    torch.cuda._exchange_device = lambda index: 0
+    torch.cuda._maybe_exchange_device = lambda index: 0  # Dynamo needs two functions
     # These hold their own references to the real functions.
     CudaInterface.get_device_properties = staticmethod(torch.cuda.get_device_properties)
     CudaInterface.Worker.get_device_properties = staticmethod(torch.cuda.get_device_properties)
