@@ -29,6 +29,7 @@ from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._python_dispatch import _disable_current_modes
 
+from ranger_compiled.kernels import elementary
 from ranger_compiled.kernels.routines import EACH, Routine
 from ranger_compiled.kernels.variant import PIECE
 
@@ -197,13 +198,14 @@ def _traced(routine: Routine, device: torch.device, n: Any) -> tuple[Any, list[A
         for name, (dtype, length) in routine.inputs.items()
     }
     graph, nothing = torch.fx.Graph(), torch.fx.GraphModule({}, torch.fx.Graph())
-    recorder = proxy_tensor.DecompositionInterpreter(nothing, graph, select_decomp_table())
+    table = {**select_decomp_table(), **(elementary.DECOMPOSITIONS if device.type == "cpu" else {})}
+    recorder = proxy_tensor.DecompositionInterpreter(nothing, graph, table)
     tracer = recorder.tracer
     tracer.symnode_tracker = proxy_tensor._SymNodeDict()  # that of torch 2.11 cannot hold `n`
     for name, x in {"n": n, **{f"{name}_in": x for name, x in inputs.items()}}.items():
         proxy = torch.fx.Proxy(graph.placeholder(name), tracer)
         proxy_tensor.track_tensor_tree(x, proxy, constant=None, tracer=tracer)
-    with recorder.mode, proxy_tensor.decompose(select_decomp_table()):
+    with recorder.mode, proxy_tensor.decompose(table):
         results = routine.function(n, inputs)
         copies = [x.clone() for x in results.values()]  # each output needs a store of its own
     graph.output([proxy_tensor.get_proxy_slot(x, tracer).proxy.node for x in copies])
