@@ -40,6 +40,14 @@ def test_the_gpu_example_runs(tmp_path, monkeypatch):
     test_examples_run(ROOT / "docs/gpu.md", tmp_path, monkeypatch)
 
 
+def test_the_readme_shows_what_explain_prints():
+    names = {"model": torch.nn.Linear(2, 2)}
+    for _, _, code in blocks(ROOT / "README.md", "python"):
+        exec(code, names)
+    ((_, _, shown),) = blocks(ROOT / "README.md", "text")
+    assert shown == f"{names['report']}\n"
+
+
 def test_the_rules_that_are_taught_do_what_the_page_says(compile):
     names = {}
     for _, _, code in blocks(ROOT / "docs/rules.md", "python"):
