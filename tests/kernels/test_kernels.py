@@ -65,7 +65,7 @@ def test_a_temporary_as_long_as_a_row_is_refused():
         heavy = inputs["g"].exp()  # on the CPU, Inductor stores this and does not repeat it
         return {"spread": (heavy - heavy.sum()).square().sum()}
 
-    routine = routines.Routine("twice", {"g": routines.Array(torch.float32, routines.EACH)}, twice)
+    routine = routines.Routine("twice", {"g": routines.Array(torch.float64, routines.EACH)}, twice)
     with pytest.raises(RuntimeError, match="temporary as long as a row"):
         inductor.compiled(routine, torch.device("cpu"))
 
