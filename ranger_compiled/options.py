@@ -86,7 +86,7 @@ def check_rule(rule: Any, option: str = "lr", base: str = "spec.RANGER") -> None
     """Raise unless `rule` is a Rule with that option, as an edit of `base` is."""
     if not isinstance(rule, Rule):
         raise TypeError(f"rule must be a Rule, such as {base}.edit(...), but is {rule!r}")
-    if option not in rule.options:
+    if option not in rule.program.options:
         raise TypeError(f"this optimizer needs an edit of {base}, but its rule has no {option}")
 
 
@@ -176,8 +176,8 @@ def _options(rule: Rule, named: dict[str, Any], device: torch.device | None) -> 
             )
     static = (*[named[flag] for flag in rule.flags], named["state_dtype"])
     *of_rule, state_dtype, seed = named.values()
-    of_rule += [0] * rule.program.reads_run_count
-    return Options(tuple(of_rule), state_dtype, seed, static, device)
+    run_count = (0,) if rule.program.reads_run_count else ()
+    return Options((*of_rule, *run_count), state_dtype, seed, static, device)
 
 
 def parse(rule: Rule, given: Mapping[str, Any]) -> Options:

@@ -29,7 +29,9 @@ def init(
 ) -> Any:
     """Return the state for `params`: the same tree, with a dict of tensors at each leaf."""
     state_dtype = options.parse(rule, {"state_dtype": state_dtype}).state_dtype
-    rule = extras.added(rule, ["adanorm"] if adanorm and "adanorm" not in rule.options else [])
+    rule = extras.added(
+        rule, ["adanorm"] if adanorm and "adanorm" not in rule.program.options else []
+    )
 
     def state(param: Tensor) -> leaf.State:
         count = param.new_zeros((), dtype=torch.int64)

@@ -72,7 +72,11 @@ def is_on(value: Any, off: Any) -> bool:
 
 def open_to(rule: Rule) -> dict[str, Any]:
     """Return the part of `OFF` that can be added to `rule`."""
-    return {} if ranger21.is_ranger21(rule) else {x: OFF[x] for x in OFF if x not in rule.options}
+    return (
+        {}
+        if ranger21.is_ranger21(rule)
+        else {x: OFF[x] for x in OFF if x not in rule.program.options}
+    )
 
 
 def added(rule: Rule, names: Iterable[str]) -> Rule:
@@ -96,5 +100,7 @@ def applied(rule: Rule, given: Mapping[str, Any]) -> tuple[Rule, dict[str, Any]]
     """Return the rule that runs with the options in `given`, and those of them that it has."""
     off = open_to(rule)
     rule = added(rule, [name for name in off if is_on(given.get(name), off[name])])
-    spare = () if ranger21.is_ranger21(rule) else [x for x in DEFAULTS if x not in rule.options]
+    spare = (
+        () if ranger21.is_ranger21(rule) else [x for x in DEFAULTS if x not in rule.program.options]
+    )
     return rule, {name: value for name, value in given.items() if name not in spare}

@@ -231,4 +231,4 @@ def left_out(rule: Rule) -> list[str]:
 
 def is_ranger21(rule: Rule) -> bool:
     """Say whether `rule` is an edit of Ranger21, and not of Ranger."""
-    return "n_sma_threshold" not in rule.options
+    return "n_sma_threshold" not in rule.program.options

@@ -146,7 +146,7 @@ class _NamedArguments(KernelArgs):
 
 def to_dtype_bitcast(x: Any, dtype: torch.dtype, src_dtype: torch.dtype) -> str:
     """Cast a whole vector. Torch 2.11 to 2.16 would take its elements one by one."""
-    return f"c10::bit_cast<{V.kernel._get_vec_type(dtype)}>({x})"
+    return f"__builtin_bit_cast({V.kernel._get_vec_type(dtype)}, {x})"
 
 
 def _cpp(backend: Any, names: Mapping[str, str], block: int) -> tuple[Any, str, dict[str, Any]]:

@@ -119,11 +119,11 @@ class RuleOptimizer(torch.optim.Optimizer):
         """Each parameter's count and buffers, as in any optimizer."""
         if torch.compiler.is_compiling():
             traced.declare(self._traced.handle, "read")
-        return self.__dict__["state"]
+        return self._states
 
     @state.setter
     def state(self, state: defaultdict[Tensor, Any]) -> None:
-        self.__dict__["state"] = state
+        self._states = state
 
     @property
     def rule(self) -> Rule:
@@ -182,7 +182,8 @@ class RuleOptimizer(torch.optim.Optimizer):
                 state.pop("capturable", False),
                 *kept,
             )
-        super().__setstate__({**state, "state": _States(dict, state["state"])})
+        self.state = _States(dict, state["state"])
+        super().__setstate__({name: x for name, x in state.items() if name != "state"})
         del self.defaults["differentiable"]
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -299,7 +300,7 @@ class RuleOptimizer(torch.optim.Optimizer):
             return
 
         # A tensor's hash is slow, and the state is usually in the parameters' order already.
-        held = self.__dict__["state"]
+        held = self._states
         in_order = len(held) == len(keys) and all(map(operator.is_, held, keys))
         states: list[Any] = list(held.values() if in_order else map(held.get, keys))
         new = {}

@@ -129,11 +129,10 @@ def step(groups: list[dict[str, Any]], names: Registered, clipped: Clipped) -> N
     positions = [i for i, param in enumerate(params) if param.grad is not None]
     params = [params[i] for i in positions]
     # The options go through the graph because Dynamo defers writes to a group until after it.
-    reals, rest = (
-        [],
-        [float(options.meant(x, group[x])) for group in groups for x in names.constants],
-    )
+    reals, rest = [], []
     for group in groups:
+        for name in names.constants:
+            rest.append(float(options.meant(name, group[name])))
         beta1, beta2 = group["betas"]
         for name in names.reals:
             option = beta1 if name == "beta1" else beta2 if name == "beta2" else group[name]
