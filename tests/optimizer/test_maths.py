@@ -40,7 +40,7 @@ def test_it_reduces_to_torchs_radam(device, compile, decouple, dtype):
 )
 def test_it_matches_pytorch_optimizer(device, compile, options):
     options = {"lr": 0.05, "degenerated_to_sgd": True, **options}
-    shapes = (*SHAPES, (2, 3, 4), (130, 131))  # the last is large enough for threads
+    shapes = (*SHAPES, (2, 3, 4), (5, 2), (130, 131))  # the last is large enough for threads
     assert_matches(
         Ranger(parameters(shapes, device, F64), compile=compile, **options),
         pytorch_optimizer.Ranger(parameters(shapes, dtype=F64), **options),
